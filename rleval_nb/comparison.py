@@ -1,0 +1,101 @@
+"""Whether one result, or one group of runs, is better than another."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from rleval_nb import stats
+from rleval_nb.records import Evaluation
+from rleval_nb.result import Result
+
+if TYPE_CHECKING:
+    from rleval_nb.run.run import Run
+
+FEW_RUNS = 5
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """``difference`` is a minus b. ``interval`` is None if either side has a single sample."""
+
+    difference: float
+    interval: stats.Interval | None
+    paired: bool
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def verdict(self) -> Literal["better", "worse", "inconclusive"]:
+        if self.interval is None or self.interval[0] <= 0 <= self.interval[1]:
+            return "inconclusive"
+        return "better" if self.difference > 0 else "worse"
+
+    def __repr__(self) -> str:
+        interval = self.interval and tuple(float(f"{bound:.4g}") for bound in self.interval)
+        return (
+            f"Comparison(verdict={self.verdict!r}, difference={self.difference:.4g}, "
+            f"interval={interval}, paired={self.paired})"
+        )
+
+
+def _differing(settings: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The settings that change what a return measures, among those that differ."""
+    names = {name for each in settings for name in each} - {"seed", "num_trajectories"}
+    return sorted(name for name in names if any(each.get(name) != settings[0].get(name) for each in settings))
+
+
+def _cautions(evaluations: Sequence[Evaluation]) -> tuple[str, ...]:
+    names = [name for name in _differing([each.settings for each in evaluations]) if name != "seeding"]
+    if not names:
+        return ()
+    return (f"The evaluation settings differ ({', '.join(names)}), so the scores may measure different things.",)
+
+
+def compare_evaluations(a: Evaluation, b: Evaluation) -> Comparison:
+    same_seeds = np.array_equal(a.episodes["seed"], b.episodes["seed"])
+    if same_seeds and not _differing([a.settings, b.settings]):
+        differences = a.returns - b.returns
+        return Comparison(stats.mean(differences), stats.t_interval(differences), paired=True)
+    return Comparison(a.mean - b.mean, stats.welch_interval(a.returns, b.returns), False, _cautions([a, b]))
+
+
+def compare_finals(a: Sequence[Evaluation], b: Sequence[Evaluation]) -> Comparison:
+    """Compares two groups of runs, given each run's final evaluation."""
+    cautions = _cautions([*a, *b])
+    if min(len(a), len(b)) < FEW_RUNS:
+        cautions += (
+            f"Only {len(a)} and {len(b)} runs are compared. With so few runs the interval is fragile: "
+            f"train at least {FEW_RUNS} seeds on each side before you rely on it.",
+        )
+    scores_a, scores_b = (np.array([final.mean for final in side]) for side in (a, b))
+    difference = stats.mean(scores_a) - stats.mean(scores_b)
+    return Comparison(difference, stats.welch_interval(scores_a, scores_b), False, cautions)
+
+
+def _finals(runs: Any) -> list[Evaluation]:
+    if not isinstance(runs, list | tuple) or not runs or not all(hasattr(run, "latest") for run in runs):
+        raise TypeError("compare takes two results, such as run.best and run.latest, or two non-empty lists of runs.")
+    finals = []
+    for run in runs:
+        if (latest := run.latest) is None:
+            raise ValueError(f"The run {run.name!r} has no results yet. Evaluate it, or leave it out.")
+        finals.append(latest._evaluation)
+    return finals
+
+
+def compare(a: Result | Sequence[Run], b: Result | Sequence[Run]) -> Comparison:
+    """Compares two results by their episodes, or two lists of runs by each run's final score.
+
+    Results with the same seeds and settings get a paired t interval. Everything else gets Welch's.
+    """
+    if isinstance(a, Result) and isinstance(b, Result):
+        comparison = compare_evaluations(a._evaluation, b._evaluation)
+    else:
+        comparison = compare_finals(_finals(a), _finals(b))
+    for text in comparison.warnings:
+        warnings.warn(text, stacklevel=2)
+    return comparison

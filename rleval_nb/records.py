@@ -1,0 +1,169 @@
+"""Frozen plain data that all layers share."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from rleval_nb import stats
+
+Key = str | tuple[str, ...]
+
+EPISODE = np.dtype(
+    [
+        ("seed", "<i8"),
+        ("return", "<f8"),
+        ("length", "<i8"),
+        ("terminated", "?"),
+        ("truncated", "?"),
+        ("succeeded", "?"),
+        ("succeeded_at_end", "?"),
+    ]
+)
+
+
+def as_key(key: str | Sequence[str]) -> Key:
+    if isinstance(key, str):
+        return key
+    return key[0] if len(key) == 1 else tuple(key)
+
+
+def key_parts(key: Key) -> tuple[str, ...]:
+    return (key,) if isinstance(key, str) else key
+
+
+def key_label(key: Key) -> str:
+    return ".".join(key_parts(key))
+
+
+def is_reward(key: Key) -> bool:
+    return key_parts(key)[-1] == "reward"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something that the user should know. A quiet one is a note; the others are warnings."""
+
+    text: str
+    quiet: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Normalizer:
+    """One key of one normaliser, applied as ``(x - loc) / scale``."""
+
+    model_id: str
+    key: Key
+    count: float | None  # None for constants, such as ObservationNorm's
+    loc: np.ndarray
+    scale: np.ndarray
+    kind: str = ""
+    source: str = ""
+    frozen_in_training: bool = False
+    floor: float = 0.0
+    data_scale: np.ndarray | None = None  # the data's own spread, where the applied scale is biased
+    inputs: np.ndarray | None = None  # rows: mean, std, min, max of what the policy was fed
+    feature_names: tuple[str, ...] | None = None
+
+    def __post_init__(self) -> None:
+        for array in (self.loc, self.scale, self.data_scale, self.inputs):
+            if array is not None:
+                array.setflags(write=False)
+
+    def feature(self, index: int) -> str:
+        return self.feature_names[index] if self.feature_names else str(index)
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluation:
+    """Everything that is recorded about one finished evaluation."""
+
+    step: int
+    episodes: np.ndarray  # of EPISODE
+    settings: Mapping[str, Any]  # what decides the meaning of the number
+    provenance: Mapping[str, Any] = field(default_factory=dict)  # how it was computed
+    agent_returns: Mapping[str, np.ndarray] = field(default_factory=dict)  # group: (episode, agent)
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    normalizers: tuple[Normalizer, ...] = ()
+    warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    counted: bool = False  # the step only counts requests
+    confirms: int | None = None
+    log_prefix: str = "eval"
+    time: float = 0.0
+    seconds: float = 0.0
+    id: int = 0
+    segment: int = 0
+
+    @property
+    def returns(self) -> np.ndarray:
+        return self.episodes["return"]
+
+    @cached_property
+    def mean(self) -> float:
+        return stats.mean(self.returns)
+
+    @cached_property
+    def interval(self) -> stats.Interval | None:
+        return stats.t_interval(self.returns)
+
+    @property
+    def measures_success(self) -> bool:
+        return self.settings.get("success_key") is not None
+
+
+@dataclass(frozen=True)
+class Failure:
+    step: int
+    message: str
+    traceback: str
+    time: float = 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class Recording:
+    """One episode played again, as WebM video."""
+
+    result_id: int
+    episode: int
+    video: bytes
+    rewards: np.ndarray
+    recorded_return: float
+    frames_per_second: float
+    steps_per_frame: int
+
+    @property
+    def mismatch(self) -> str | None:
+        replayed = float(self.rewards.sum())
+        if np.isclose(replayed, self.recorded_return, rtol=1e-9, atol=1e-9):
+            return None
+        return (
+            f"The replay's return is {replayed:.8g} and does not match the recorded "
+            f"{self.recorded_return:.8g}, so this is not the same episode. The env or the policy depends "
+            "on something besides the seed and the snapshot."
+        )
+
+
+@dataclass(frozen=True)
+class Opening:
+    """An evaluator began to write to the run."""
+
+    name: str
+    settings: Mapping[str, Any]
+    versions: Mapping[str, str]
+    time: float = 0.0
+
+
+@dataclass(frozen=True)
+class Pin:
+    result_id: int
+
+
+@dataclass(frozen=True)
+class Baseline:
+    result_id: int | None
+
+
+Event = Evaluation | Failure | Recording | Opening | Pin | Baseline

@@ -1,0 +1,58 @@
+"""Intervals and differences, as pure functions on one-dimensional arrays. All levels are 95%."""
+
+import math
+
+import numpy as np
+from scipy import special
+
+Interval = tuple[float, float]
+
+_QUANTILE = 0.975
+
+
+def _around(centre: float, standard_error: float, degrees: float) -> Interval:
+    half_width = float(special.stdtrit(degrees, _QUANTILE)) * standard_error
+    return centre - half_width, centre + half_width
+
+
+def variance(values: np.ndarray) -> float:
+    """The sample variance: exactly 0 for one value, or for identical ones."""
+    if len(values) < 2:
+        return 0.0
+    shifted = values - values[0]
+    deviations = shifted - shifted.sum() / len(values)
+    return float(deviations @ deviations) / (len(values) - 1)
+
+
+def mean(values: np.ndarray) -> float:
+    return float(values.sum()) / len(values)
+
+
+def t_interval(values: np.ndarray) -> Interval | None:
+    """Student's interval of the mean, or None for a single value."""
+    count = len(values)
+    if count < 2:
+        return None
+    return _around(mean(values), math.sqrt(variance(values) / count), count - 1)
+
+
+def welch_interval(a: np.ndarray, b: np.ndarray) -> Interval | None:
+    """Welch's interval of mean(a) - mean(b), or None if either side has a single value."""
+    if min(len(a), len(b)) < 2:
+        return None
+    difference = mean(a) - mean(b)
+    part_a, part_b = variance(a) / len(a), variance(b) / len(b)
+    total = part_a + part_b
+    if total == 0:
+        return difference, difference
+    degrees = 1 / ((part_a / total) ** 2 / (len(a) - 1) + (part_b / total) ** 2 / (len(b) - 1))
+    return _around(difference, math.sqrt(total), degrees)
+
+
+def wilson_interval(flags: np.ndarray) -> Interval:
+    """Wilson's interval of the rate of true flags."""
+    count, rate = len(flags), mean(flags)
+    z_squared = float(special.ndtri(_QUANTILE)) ** 2
+    centre = (count * rate + z_squared / 2) / (count + z_squared)
+    half_width = math.sqrt(z_squared * (count * rate * (1 - rate) + z_squared / 4)) / (count + z_squared)
+    return max(0.0, centre - half_width), min(1.0, centre + half_width)
