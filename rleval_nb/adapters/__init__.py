@@ -1,0 +1,1 @@
+"""The only places that use private parts of torch, TorchRL, Gymnasium and VMAS."""

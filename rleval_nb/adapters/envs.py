@@ -1,0 +1,260 @@
+"""Takes TorchRL and Gymnasium envs apart into layers, and reaches into their workers."""
+
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+import gymnasium as gym
+import torch
+from torchrl.collectors import Collector, MultiCollector
+from torchrl.envs import Compose, EnvBase, GymWrapper, ParallelEnv, SerialEnv, TransformedEnv
+
+from rleval_nb.errors import WorkerError, message_of, traceback_of
+
+ENV_TYPES = (EnvBase, gym.Env, gym.vector.VectorEnv)
+COLLECTOR_TYPES = (Collector, MultiCollector)
+
+_LOCAL_CONTAINERS = (SerialEnv, gym.vector.SyncVectorEnv)
+_REMOTE_CONTAINERS = (ParallelEnv, gym.vector.AsyncVectorEnv, MultiCollector)
+CONTAINER_TYPES = _LOCAL_CONTAINERS + _REMOTE_CONTAINERS
+_ENTRY = "_rleval_call"
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A TorchRL transform or a Gymnasium wrapper."""
+
+    model_id: str
+    target: Any
+
+
+@dataclass(frozen=True)
+class Stack:
+    """One env, down to the simulator or to a container of further envs."""
+
+    layers: list[Layer]  # innermost first
+    base: Any  # the TorchRL env under the transforms, if there is one
+    gym_env: Any  # the outermost Gymnasium wrapper, if there is one
+    core: Any
+    path: str
+
+    @property
+    def is_container(self) -> bool:
+        return isinstance(self.core, CONTAINER_TYPES)
+
+    @property
+    def is_remote(self) -> bool:
+        return isinstance(self.core, _REMOTE_CONTAINERS)
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether the container has no workers, before its start or after its end."""
+        if isinstance(self.core, gym.vector.SyncVectorEnv):
+            return False  # it keeps its envs
+        return bool(self.core.is_closed if isinstance(self.core, EnvBase) else self.core.closed)
+
+    @property
+    def worker_path(self) -> str:
+        return self.path if isinstance(self.core, MultiCollector) else f"{self.path}.workers"
+
+
+def transform_layers(transform: Any, path: str) -> Iterator[Layer]:
+    for index, child in enumerate(transform if isinstance(transform, Compose) else [transform]):
+        if isinstance(child, Compose):
+            yield from transform_layers(child, f"{path}[{index}]")
+        else:
+            yield Layer(f"{path}[{index}]", child)
+
+
+def unwrap(env: Any, path: str = "env") -> Stack:
+    layers: list[Layer] = []
+    while isinstance(env, TransformedEnv):
+        layers[:0] = transform_layers(env.transform, f"{path}.transform")
+        env, path = env.base_env, f"{path}.base_env"
+    base = env if isinstance(env, EnvBase) else None
+    gym_env = None
+    if isinstance(env, GymWrapper | gym.Env | gym.vector.VectorEnv):
+        gym_env = env = env if base is None else base._env
+        wrappers = []
+        while isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
+            wrappers.append(env)
+            env = env.env
+        layers[:0] = [Layer(f"{path}.wrappers[{i}]", wrapper) for i, wrapper in enumerate(wrappers[::-1])]
+    return Stack(layers, base, gym_env, env, path)
+
+
+def local_workers(stack: Stack) -> list[Any]:
+    """The envs inside a container that lives in this process."""
+    if not isinstance(stack.core, _LOCAL_CONTAINERS) or stack.is_closed:
+        return []
+    return list(stack.core._envs if isinstance(stack.core, SerialEnv) else stack.core.envs)
+
+
+def local_stacks(env: Any, path: str = "env") -> Iterator[Stack]:
+    stack = unwrap(env, path)
+    yield stack
+    for worker in local_workers(stack):
+        yield from local_stacks(worker, stack.worker_path)
+
+
+def count_workers(stack: Stack) -> int:
+    core = stack.core
+    return int(core.num_envs if isinstance(core, gym.vector.VectorEnv) else core.num_workers)
+
+
+def start_workers(stack: Stack) -> None:
+    if isinstance(stack.core, SerialEnv | ParallelEnv) and stack.is_closed:
+        stack.core.num_threads = torch.get_num_threads()  # or it would set them for the whole process
+        stack.core.start()
+
+
+def close(env: Any) -> None:
+    threads = torch.get_num_threads()
+    if isinstance(env, EnvBase):
+        env.close(raise_if_closed=False)
+    else:
+        env.close()
+    if torch.get_num_threads() != threads:  # closing a batched env raises the count
+        torch.set_num_threads(threads)
+
+
+def _call(env: Any, _installed: None, payload: bytes) -> bytes:
+    # An exception would end the worker, and tensors would travel as shared memory: hence bytes.
+    try:
+        function, args = pickle.loads(payload)
+        return cloudpickle.dumps((function(env, *args), None))
+    except Exception as error:
+        return pickle.dumps((None, (message_of(error), traceback_of(error))))
+
+
+def _install_entry() -> None:
+    for env_type in ENV_TYPES:
+        setattr(env_type, _ENTRY, _call)
+
+
+class _InstallsEntry:
+    """Workers can only be asked to call a method of their env. Unpickling this gives them ours."""
+
+    def __reduce__(self) -> tuple[Callable[[], None], tuple[()]]:
+        return _install_entry, ()
+
+
+def _ask_workers(core: Any, calls: list[tuple[_InstallsEntry, bytes]]) -> list[bytes]:
+    if isinstance(core, MultiCollector):
+        return list(core.map_fn(f"env.{_ENTRY}", list_of_args=calls))
+    if isinstance(core, ParallelEnv):
+        for channel, call in zip(core.parent_channels, calls, strict=True):
+            channel.send((_ENTRY, (call, {})))
+        return [channel.recv()[1] for channel in core.parent_channels]
+    for pipe, call in zip(core.parent_pipes, calls, strict=True):
+        pipe.send(("_call", (_ENTRY, call, {})))
+    return [pipe.recv()[0] for pipe in core.parent_pipes]
+
+
+def map_workers(stack: Stack, function: Callable[..., Any], *args: Any, each: Sequence[Any] | None = None) -> list[Any]:
+    """Calls ``function(env, *args)`` where each env of a container lives. ``each`` adds a last argument.
+
+    A remote container shares its pipes with whoever steps it, so only that thread may call this.
+    """
+    if not stack.is_container:
+        return []
+    arguments = [args] * count_workers(stack) if each is None else [(*args, own) for own in each]
+    if not stack.is_remote:
+        return [function(env, *own) for env, own in zip(local_workers(stack), arguments, strict=True)]
+    calls = [(_InstallsEntry(), cloudpickle.dumps((function, own))) for own in arguments]
+    replies = [pickle.loads(reply) for reply in _ask_workers(stack.core, calls)]
+    for _, error in replies:
+        if error:
+            raise WorkerError(*error)
+    return [value for value, _ in replies]
+
+
+def override(target: Any, name: str, replacement: Any) -> None:
+    """Replaces an attribute of this one object, until `restore`."""
+    attributes = vars(target)
+    attributes.setdefault("_rleval_originals", {}).setdefault(name, attributes.get(name))
+    attributes[name] = replacement
+
+
+def original(target: Any, name: str) -> Any:
+    """The method that `override` replaced."""
+    own = vars(target).get("_rleval_originals", vars(target))
+    found = own[name] if name in own else vars(target).get(name)
+    return found or getattr(type(target), name).__get__(target)
+
+
+def restore(env: Any) -> None:
+    """Removes every override from an env and its workers."""
+    stack = unwrap(env)
+    for target in (*(layer.target for layer in stack.layers), stack.base, stack.gym_env, stack.core):
+        if target is not None:
+            for name, value in vars(target).pop("_rleval_originals", {}).items():
+                del vars(target)[name]
+                if value is not None:
+                    vars(target)[name] = value
+    forget_parents(stack)
+    if stack.is_container and not stack.is_closed:
+        map_workers(stack, restore)
+
+
+def forget_parents(stack: Stack) -> None:
+    """Each transform caches clones of the ones before it, and some step through those clones."""
+    for layer in stack.layers:
+        if "_parent" in vars(layer.target):
+            vars(layer.target)["_parent"] = None
+
+
+def before_step(transform: Any, look: Callable[[Any], None]) -> None:
+    """Shows ``look`` each step's output, just before this transform gets it."""
+    step = vars(transform).get("_rleval_step") or original(transform, "_step")
+
+    def looking_step(tensordict: Any, next_tensordict: Any) -> Any:
+        look(next_tensordict)
+        return step(tensordict, next_tensordict)
+
+    override(transform, "_step", looking_step)
+
+
+def replace_processing(transform: Any, process: Callable[[Any], Any]) -> None:
+    """Makes a transform do only ``process`` to the output of each step and reset."""
+
+    def step(_tensordict: Any, output: Any) -> Any:
+        return process(output)
+
+    for name in ("_step", "_rleval_step", "_reset"):
+        override(transform, name, step)
+    override(transform, "_call", process)
+
+
+def around_simulation(base: Any, context: Callable[[], Any]) -> None:
+    """Runs each step and reset of a TorchRL env inside ``context()``."""
+
+    def wrap(method: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            with context():
+                return method(*args, **kwargs)
+
+        return wrapped
+
+    for name in ("_step", "_reset"):
+        override(base, name, wrap(original(base, name)))
+
+
+def value_maps(transform: Any) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
+    """What a key-by-key transform does to an output of the env, and to an input."""
+    return transform._apply_transform, transform._inv_apply_transform
+
+
+def replace_value_maps(transform: Any, forward: Callable[[Any], Any], inverse: Callable[[Any], Any]) -> None:
+    override(transform, "_apply_transform", forward)
+    override(transform, "_inv_apply_transform", inverse)
+
+
+def deletes_inputs(cat_tensors: Any) -> bool:
+    return bool(cat_tensors._del_keys)
+
+
+def converts_actions(gym_wrapper: Any) -> bool:
+    return bool(gym_wrapper._convert_actions_to_numpy)

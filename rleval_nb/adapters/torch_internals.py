@@ -1,0 +1,170 @@
+"""Private parts of torch and tensordict: dispatch modes, compiled and lazy modules, hooks."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.modules import module as module_globals
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
+
+COMPILED_PREFIX = "_orig_mod"
+
+
+def as_array(value: Any) -> np.ndarray:
+    """A NumPy view where that is possible, and a copy otherwise."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    with torch._C._DisableTorchDispatch():
+        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+
+
+@cache
+def _seedable(operator: Any) -> tuple[Any, int] | None:
+    """The overload of a random operator that takes a generator, and that argument's position."""
+    if torch.Tag.nondeterministic_seeded not in operator.tags:
+        return None
+    wanted = [(arg.name, str(arg.type)) for arg in operator._schema.arguments if arg.name != "generator"]
+    packet = operator.overloadpacket
+    for overload in (operator, *(getattr(packet, name) for name in packet.overloads())):
+        arguments = [(arg.name, str(arg.type)) for arg in overload._schema.arguments]
+        names = [name for name, _ in arguments]
+        if "generator" in names and [each for each in arguments if each[0] != "generator"] == wanted:
+            return overload, names.index("generator")
+    return None
+
+
+def _is_global(generator: Any) -> bool:
+    if generator is None:
+        return True
+    defaults: tuple[Any, ...] = (torch.default_generator, *torch.cuda.default_generators)
+    return any(generator._cdata == default._cdata for default in defaults)
+
+
+class _Redirect(TorchDispatchMode):
+    def __init__(self, generator_for: Callable[[torch.device], torch.Generator]) -> None:
+        super().__init__()
+        self._generator_for = generator_for
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # skipping would import dynamo, which takes seconds
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if operator is torch.ops.aten.native_dropout.default and args[2] is not False:
+            return self._dropout(args[0], args[1])
+        if (seedable := _seedable(operator)) is None:
+            return operator(*args, **kwargs)
+        overload, position = seedable
+        positional = overload is operator and position < len(args)
+        if not _is_global(args[position] if positional else kwargs.get("generator")):
+            return operator(*args, **kwargs)
+        devices = (arg.device for arg in args if isinstance(arg, torch.Tensor))
+        device = torch.device(kwargs.get("device") or next(devices, "cpu"))
+        if device.type == "meta":
+            return operator(*args, **kwargs)
+        generator = self._generator_for(device)
+        if positional:
+            return overload(*args[:position], generator, *args[position + 1 :], **kwargs)
+        return overload(*args, **{**kwargs, "generator": generator})
+
+    def _dropout(self, values: torch.Tensor, rate: float) -> tuple[torch.Tensor, torch.Tensor]:
+        # The fused kernel takes no generator.
+        kept = torch.empty_like(values).bernoulli_(1 - rate, generator=self._generator_for(values.device))
+        return values * kept * (0.0 if rate == 1 else 1 / (1 - rate)), kept.bool()
+
+
+@contextmanager
+def redirected_draws(generator_for: Callable[[torch.device], torch.Generator]) -> Iterator[None]:
+    """Sends this thread's draws from torch's global generators to ``generator_for(device)``."""
+    # Entering the mode the usual way would set process-wide flags that torch.compile reads.
+    _push_mode(_Redirect(generator_for))
+    try:
+        yield
+    finally:
+        _pop_mode()
+
+
+def unredirected() -> Any:
+    """A context for operations that are known not to draw, which then cost nothing extra."""
+    return torch._C._DisableTorchDispatch()
+
+
+def uncompiled(target: Any) -> Any:
+    """What torch.compile was given, or the target itself."""
+    while True:
+        if isinstance(target, nn.Module):
+            inner = target._modules.get(COMPILED_PREFIX)
+        else:
+            inner = getattr(target, "__dict__", {}).get("_torchdynamo_orig_callable")
+        if inner is None:
+            return target
+        target = inner
+
+
+def strip_compilation(module: nn.Module) -> None:
+    """Makes a module that is ours to change run eagerly. Under a dispatch mode, compiled code that it
+    shares with the training policy would be dropped for both."""
+    vars(module).pop("_compiled_call_impl", None)
+    for name, child in module._modules.items():
+        if child is not None:
+            module._modules[name] = child = uncompiled(child)
+            strip_compilation(child)
+
+
+def own_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor, bool]]:
+    """Name, tensor and whether a state dict holds it, for the module's direct parameters and buffers."""
+    for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+        if tensor is not None:
+            yield name, tensor, name not in module._non_persistent_buffers_set
+
+
+def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Unlike named_children, this repeats a child that is used twice."""
+    return [(name, child) for name, child in list(module._modules.items()) if child is not None]
+
+
+def forward_hooks(module: nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def is_plain(module: nn.Module) -> bool:
+    """Whether calling the module does just what its class's forward does."""
+    global_hooks = module_globals._global_forward_hooks or module_globals._global_forward_pre_hooks
+    return not (forward_hooks(module) or global_hooks or "forward" in vars(module))
+
+
+def finish_lazy(module: nn.Module) -> None:
+    """Does to a lazy module that has its weights what its first call would do."""
+    if isinstance(module, LazyModuleMixin) and hasattr(module, "_initialize_hook") and module.cls_to_become:
+        if isinstance(module, nn.Linear):
+            module.in_features = module.weight.shape[1]
+        for name in ("_initialize_hook", "_load_hook"):
+            vars(module).pop(name).remove()
+        module.__class__ = module.cls_to_become
+
+
+def log_prob_aggregation(module: nn.Module) -> bool | None:
+    """The composite_lp_aggregate setting that the module was built under, and insists on."""
+    values = (vars(child).get("_composite_lp_aggreate_at_init") for child in module.modules())
+    return next((value for value in values if value is not None), None)
+
+
+def runs_children_in_order(sequence: Any) -> bool:
+    """Whether a tensordict sequence just calls each child on the same tensordict."""
+    return (
+        not sequence.partial_tolerant
+        and not sequence._select_before_return
+        and sequence.inplace in (None, True)
+        and getattr(sequence, "_requires_sample", True)
+    )
+
+
+def passes_entries_by_position(module: Any) -> bool:
+    """Whether a TensorDictModule just calls its module on its in_keys and stores the out_keys."""
+    return module._kwargs is None and module.method is None and module.inplace is True and not module.method_kwargs

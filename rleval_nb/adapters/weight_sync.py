@@ -1,0 +1,68 @@
+"""Private parts of TorchRL's weight sync schemes, and of how multiprocessing hands queues to a child."""
+
+import copy
+import io
+import weakref
+from collections import ChainMap
+from multiprocessing import context, reduction
+from multiprocessing.connection import Connection
+from typing import Any, ClassVar
+
+import cloudpickle
+
+_unused_copies: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
+
+
+def usable(scheme: Any) -> Any:
+    """The scheme itself the first time, and later a copy of it as it was then: it connects only once."""
+    if scheme in _unused_copies:
+        return copy.deepcopy(_unused_copies[scheme])
+    if scheme.initialized_on_sender:
+        raise ValueError(f"This {type(scheme).__name__} is in use elsewhere. Give the evaluator a new one.")
+    scheme.sync = True  # an evaluation must not start before its weights have arrived
+    _unused_copies[scheme] = copy.deepcopy(scheme)
+    return scheme
+
+
+def excuse(scheme: Any, worker: int) -> None:
+    """Answers for a dead worker, whom ``send`` would otherwise await for ever."""
+    scheme._ack_queues[worker].put("updated")
+
+
+class _Inherited:
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def detach(self) -> int:
+        return self._descriptor
+
+
+class _Spawn:
+    """Takes the place of multiprocessing's launcher while queues are pickled."""
+
+    DupFd = _Inherited
+
+    def __init__(self) -> None:
+        self.descriptors: list[int] = []
+
+    def duplicate_for_child(self, descriptor: int) -> int:
+        self.descriptors.append(descriptor)
+        return descriptor
+
+
+class _Pickler(cloudpickle.Pickler):
+    dispatch_table: ClassVar[Any] = ChainMap(
+        {Connection: reduction.ForkingPickler._extra_reducers[Connection]},  # type: ignore[attr-defined]
+        cloudpickle.Pickler.dispatch_table,
+    )
+
+
+def pickle_for_child(value: Any) -> tuple[bytes, list[int]]:
+    """The pickle, and the file descriptors that the child must inherit to load it."""
+    spawn, file = _Spawn(), io.BytesIO()
+    context.set_spawning_popen(spawn)  # type: ignore[arg-type]  # for this thread only
+    try:
+        _Pickler(file).dump(value)
+    finally:
+        context.set_spawning_popen(None)
+    return file.getvalue(), spawn.descriptors

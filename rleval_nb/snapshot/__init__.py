@@ -1,0 +1,1 @@
+"""Copies of weights and normaliser statistics, taken at one instant."""

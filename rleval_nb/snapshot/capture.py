@@ -1,0 +1,181 @@
+"""Turns the arguments of a request into a snapshot."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tensordict import TensorDictBase
+from torch import nn
+from torchrl.envs import Compose, Transform
+
+from rleval_nb.adapters import envs
+from rleval_nb.adapters.normalizers import kind_of
+from rleval_nb.errors import EvaluationError
+from rleval_nb.records import Finding
+from rleval_nb.snapshot import weights as module_state
+from rleval_nb.snapshot.snapshot import Contents, Snapshot, by_model
+from rleval_nb.snapshot.statistics import Statistics, TrainingStatistics, read_env, read_layer
+from rleval_nb.snapshot.weights import Weights
+
+_WEIGHT_TYPES = (nn.Module, TensorDictBase, Mapping, Snapshot)
+
+
+@dataclass(frozen=True)
+class Given:
+    """The weights of one request, as the user gave them."""
+
+    policy: Any = None
+    others: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def from_arguments(cls, weights: Any, weights_dict: Mapping[str, Any] | None) -> "Given":
+        if weights_dict is not None and not isinstance(weights_dict, Mapping):
+            raise TypeError("weights_dict must map model ids, such as 'policy' or 'env.transform[0]', to weights.")
+        others = dict(weights_dict or {})
+        policy = others.pop("policy", weights)
+        for name, value in {"weights": policy, **others}.items():
+            if not (value is None and name == "weights") and not isinstance(value, _WEIGHT_TYPES + envs.ENV_TYPES):
+                hint = " To give a step, write step=." if isinstance(value, int) else ""
+                raise TypeError(
+                    f"{name} must be a module, a TensorDict, a state dict or a Snapshot, not a "
+                    f"{type(value).__name__}.{hint}"
+                )
+        return cls(policy, others)
+
+    @property
+    def is_live(self) -> bool:
+        """Whether reading it again gives newer values."""
+        return self.policy is None or isinstance(self.policy, nn.Module)
+
+
+def _split_stack(model_id: str, weights: Weights) -> Iterator[tuple[str, Weights]]:
+    """Splits the state of a whole Compose into one state for each transform."""
+    parts: dict[str, Weights] = {}
+    for group in ("tensors", "extra_state"):
+        for name, value in getattr(weights, group).items():
+            found = re.fullmatch(r"transforms\.(\d+)\.?(.*)", name)
+            index, rest = found.groups() if found else ("0", name)
+            getattr(parts.setdefault(f"{model_id}[{index}]", Weights({})), group)[rest] = value
+    yield from parts.items()
+
+
+def _capture_other(model_id: str, value: Any) -> tuple[list[Statistics], dict[str, Weights]]:
+    if not isinstance(model_id, str) or not (model_id == "env" or model_id.startswith("env.")):
+        raise EvaluationError(
+            f"weights_dict has the unknown model id {model_id!r}. Use 'policy', or a transform of the "
+            "evaluation env such as 'env.transform[0]'."
+        )
+    if isinstance(value, Snapshot):
+        found = [each for each in value._contents.statistics if each.model_id.startswith(model_id)]
+        states = {key: state for key, state in value._contents.states.items() if key.startswith(model_id)}
+        if not found and not states:
+            raise EvaluationError(f"The Snapshot in weights_dict has nothing for '{model_id}'. Pass it as weights=.")
+        return [replace(each, source="weights_dict", addressed=True) for each in found], states
+    if model_id == "env":
+        if isinstance(value, envs.ENV_TYPES):
+            return read_env(value, "env", "weights_dict").statistics, {}
+        model_id = "env.transform"
+    whole_stack = model_id.endswith(".transform")
+    if isinstance(value, Compose) or (isinstance(value, Transform) and whole_stack):
+        layers = list(envs.transform_layers(value, model_id))
+    elif isinstance(value, nn.Module) or kind_of(value):
+        layers = [envs.Layer(model_id, value)]
+    else:
+        copied = module_state.copy_weights(value)
+        return [], dict(_split_stack(model_id, copied)) if whole_stack else {model_id: copied}
+    statistics = [each for layer in layers for each in read_layer(layer, "weights_dict")]
+    copies = {layer.model_id: module_state.copy_weights(layer.target) for layer in layers if not kind_of(layer.target)}
+    return statistics, {key: state for key, state in copies.items() if state.tensors or state.extra_state}
+
+
+class Sources:
+    """The live policy and training env, which are only ever read, and the weights given last."""
+
+    def __init__(self, policy: Any, train_env: Any) -> None:
+        self.policy = policy if isinstance(policy, nn.Module) else None
+        self._from_factory = policy is None
+        self.training = None if train_env is None else TrainingStatistics(train_env)
+        self._last_policy: nn.Module | Weights | None = None
+        self._last_others: dict[str, tuple[list[Statistics], dict[str, Weights]]] = {}
+
+    def is_training_env(self, env: Any) -> bool:
+        return self.training is not None and self.training.is_part_of(env)
+
+    def live_module(self, given: Given) -> nn.Module | None:
+        """The module that capturing ``given`` would read."""
+        sources = (given.policy, self.policy, self._last_policy)
+        source = next((each for each in sources if each is not None), None)
+        return source if isinstance(source, nn.Module) else None
+
+    def _policy_weights(self, source: Any, findings: list[Finding]) -> tuple[Weights | None, str]:
+        label = "policy" if source is None or source is self.policy else "weights"
+        if source is None:
+            source = self._last_policy if self._from_factory else self.policy
+            label = "the weights given last" if self._from_factory else label
+        if source is None:
+            return None, "policy_factory" if self._from_factory else label
+        copied = source if isinstance(source, Weights) else module_state.copy_weights(source)
+        if self._from_factory:
+            self._last_policy = source if isinstance(source, nn.Module) else copied
+        if self.policy is None:
+            return copied, label
+        if source is not self.policy:
+            copied = module_state.with_unsaved_buffers(copied, self.policy)
+            if lacking := module_state.extra_state_of(self.policy, skip=copied.extra_state):
+                names = ", ".join(f"'{name or 'policy'}'" for name in lacking)
+                findings.append(
+                    Finding(
+                        f"The weights lack the extra state of {names}, so it was taken from `policy`. "
+                        "Pass the module itself, or its state_dict(), to carry it."
+                    )
+                )
+                copied = replace(copied, extra_state={**copied.extra_state, **lacking})
+        return replace(copied, attributes=module_state.attributes_of(self.policy)), label
+
+    def _live_contents(self, source: Any) -> Contents:
+        findings: list[Finding] = []
+        weights, label = self._policy_weights(source, findings)
+        if self.training is None:
+            return Contents(weights, sources={"weights": label}, findings=tuple(findings))
+        reading = self.training.read()
+        sources = {"weights": label, "statistics": "train_env"}
+        return Contents(weights, tuple(reading.statistics), {}, sources, reading.unreached, tuple(findings))
+
+    def capture(self, given: Given, step: int | None) -> Snapshot:
+        others = {model_id: _capture_other(model_id, value) for model_id, value in given.others.items()}
+        if isinstance(given.policy, Snapshot):
+            contents = given.policy._contents
+            contents = replace(contents, sources={**contents.sources, "weights": "snapshot"})
+            if self._from_factory and contents.policy is not None:
+                self._last_policy = contents.policy
+        else:
+            contents = self._live_contents(given.policy)
+            if self.training is None:
+                # As in TorchRL, an entry of weights_dict holds until it is given again.
+                last = self._last_others
+                if stale := sorted(key for key in last if not any(map(key.startswith, others))):
+                    text = f"{stale} kept the values of an earlier request. Pass them each time, or pass train_env=."
+                    contents = replace(contents, findings=(*contents.findings, Finding(text)))
+                others = {**{key: last[key] for key in stale}, **others}
+        if others:
+            statistics = [each for found, _ in others.values() for each in found]
+            states = {key: state for _, found in others.values() for key, state in found.items()}
+            replaced = {each.model_id for each in statistics} | states.keys()
+            kept = [s for s in contents.statistics if not s.addressed or s.model_id not in replaced]
+            contents = replace(
+                contents,
+                statistics=(*kept, *statistics),
+                states={**contents.states, **states},
+                sources={**contents.sources, "statistics": "weights_dict"},
+            )
+        return Snapshot(contents, step)
+
+    def remember(self, snapshot: Snapshot) -> None:
+        """Keeps the entries of weights_dict that have worked, for requests that leave them out."""
+        contents = snapshot._contents
+        addressed = by_model(each for each in contents.statistics if each.addressed)
+        self._last_others = {
+            **{model_id: (list(found.values()), {}) for model_id, found in addressed.items()},
+            **{model_id: ([], {model_id: state}) for model_id, state in contents.states.items()},
+        }

@@ -1,0 +1,97 @@
+"""Finds what user code refers to, without running it."""
+
+import dis
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+_LIBRARIES = frozenset(
+    {"torch", "tensordict", "torchrl", "gymnasium", "numpy", "scipy", "mujoco", "vmas", "rleval_nb"}
+    | (sys.stdlib_module_names - {"__main__"})
+)
+_LIMIT = 20_000  # objects visited, so that a reference to a huge structure stays cheap
+_MISSING = object()
+
+
+def is_library(owner: Any) -> bool:
+    """Whether a class or function comes from Python or from a library that we know."""
+    return str(getattr(owner, "__module__", None)).partition(".")[0] in _LIBRARIES
+
+
+def _globals_used(code: types.CodeType, namespace: dict[str, Any]) -> Iterator[Any]:
+    """The globals that the code loads, following attributes of modules as in ``np.random.rand``."""
+    value: Any = _MISSING
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD") and isinstance(value, types.ModuleType):
+            value = vars(value).get(instruction.argval, _MISSING)
+        elif instruction.opname == "LOAD_GLOBAL":
+            value = namespace.get(instruction.argval, _MISSING)
+        elif instruction.opname != "EXTENDED_ARG":
+            value = _MISSING
+        if value is not _MISSING:
+            yield value
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _globals_used(constant, namespace)
+
+
+def used_by(function: types.FunctionType) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        try:
+            yield cell.cell_contents
+        except ValueError:  # not assigned yet
+            continue
+    yield from function.__defaults__ or ()
+    yield from (function.__kwdefaults__ or {}).values()
+    if not is_library(function):
+        yield from _globals_used(function.__code__, function.__globals__)
+
+
+def _methods(cls: type, names: frozenset[str]) -> Iterator[Any]:
+    """The user-defined methods with these names, and those that they mention in turn."""
+    defined = [(n, m) for base in cls.__mro__ if not is_library(base) for n, m in vars(base).items()]
+    wanted, seen = set(names), set[str]()
+    while pending := wanted - seen:
+        seen |= pending
+        for name, member in defined:
+            function = getattr(member, "__func__", None) or getattr(member, "fget", None) or member
+            if name in pending and isinstance(function, types.FunctionType):
+                wanted.update(inspect.unwrap(function).__code__.co_names)
+                yield function
+
+
+def _neighbours(item: Any, methods: frozenset[str]) -> Iterator[Any]:
+    if isinstance(item, types.FunctionType):
+        yield from used_by(item)
+    elif isinstance(item, types.MethodType):
+        yield from (item.__self__, item.__func__)
+    elif isinstance(item, functools.partial):
+        yield from (item.func, *item.args, *item.keywords.values())
+    elif type(item) in (list, tuple, set, frozenset):
+        yield from item
+    elif isinstance(item, dict):
+        yield from list(item.values())
+    elif isinstance(item, type | types.ModuleType | torch.Tensor):
+        return
+    elif isinstance(item, nn.Module | types.SimpleNamespace) or not is_library(type(item)):
+        yield from list(getattr(item, "__dict__", {}).values())
+        yield from _methods(type(item), methods)
+
+
+def reachable(root: Any, methods: frozenset[str] = frozenset({"forward", "__call__"})) -> list[Any]:
+    """Everything within reach of ``root`` through attributes, closures, and the globals of ``methods``."""
+    found = {id(root): root}
+    queue = [root]
+    for item in queue:
+        for neighbour in _neighbours(item, methods):
+            plain = neighbour is None or type(neighbour) in (bool, int, float, str)
+            if not plain and id(neighbour) not in found and len(found) < _LIMIT:
+                found[id(neighbour)] = neighbour
+                queue.append(neighbour)
+    return queue

@@ -1,0 +1,218 @@
+"""The state of one module: copying it out of any container, and loading it back."""
+
+import copy
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from rleval_nb.adapters import torch_internals
+from rleval_nb.errors import EvaluationError
+from rleval_nb.snapshot.references import is_library
+
+# What state dicts and TorchRL's WeightStrategy call a module's extra state.
+_EXTRA_STATE = ("_extra_state", "__extra_state__")
+_TENSORDICT_METADATA = ("__batch_size", "__device")
+_SCALARS = (bool, int, float, str, type(None))
+
+
+@dataclass(frozen=True, eq=False)
+class Weights:
+    """Private CPU copies, by dotted name. Nothing writes to them after they are made."""
+
+    tensors: dict[str, torch.Tensor]
+    extra_state: dict[str, Any] = field(default_factory=dict)  # by module name
+    attributes: dict[str, Any] = field(default_factory=dict)  # plain values on the user's own modules
+
+    def flat_state(self) -> dict[str, Any]:
+        """The tensors together with the entries of the root module's extra state."""
+        extra = self.extra_state.get("")
+        return {**self.tensors, **(extra if isinstance(extra, Mapping) else {})}
+
+
+def _join(prefix: str, name: str) -> str:
+    if name == torch_internals.COMPILED_PREFIX:
+        return prefix
+    return f"{prefix}.{name}" if prefix else name
+
+
+def modules_of(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Named as in the state dict of the uncompiled module."""
+    module = torch_internals.uncompiled(module)
+    yield prefix, module
+    for name, child in torch_internals.children(module):
+        yield from modules_of(child, _join(prefix, name))
+
+
+def tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
+    return {
+        _join(prefix, name): tensor
+        for prefix, owner in modules_of(module)
+        for name, tensor, _ in torch_internals.own_tensors(owner)
+    }
+
+
+def _has_extra_state(module: nn.Module) -> bool:
+    return type(module).get_extra_state is not nn.Module.get_extra_state
+
+
+def _copy_value(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.detach().to("cpu", copy=True)
+    if isinstance(value, TensorDictBase):
+        return value.detach().cpu().clone()
+    if type(value) in (list, tuple):
+        return type(value)(map(_copy_value, value))
+    if type(value) is dict:
+        return {key: _copy_value(item) for key, item in value.items()}
+    return copy.deepcopy(value)
+
+
+def _copy_tensor(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    if is_lazy(tensor):
+        raise EvaluationError(f"The weight '{name}' is still lazy. Call the policy once on an observation first.")
+    if tensor.is_meta:
+        raise EvaluationError(f"The weight '{name}' is on the meta device. Pass the real values as weights=.")
+    return tensor.detach().to("cpu", copy=True)
+
+
+def extra_state_of(module: nn.Module, skip: Iterable[str] = ()) -> dict[str, Any]:
+    return {
+        name: _copy_value(owner.get_extra_state())
+        for name, owner in modules_of(module)
+        if _has_extra_state(owner) and name not in skip
+    }
+
+
+def attributes_of(module: nn.Module) -> dict[str, Any]:
+    """State that no state dict holds, such as a temperature that the training loop anneals."""
+    return {
+        _join(prefix, name): _copy_value(value)
+        for prefix, owner in modules_of(module)
+        if not is_library(type(owner))
+        for name, value in list(vars(owner).items())
+        if name != "training"
+        and not hasattr(nn.Module, name)
+        and name not in nn.Module.__annotations__
+        and (
+            type(value) in _SCALARS
+            or (isinstance(value, np.ndarray | np.number) and value.dtype.kind in "biuf")
+            or (type(value) is torch.Tensor and value.is_leaf)
+        )
+    }
+
+
+def _flatten(container: Any, prefix: str, into: Weights) -> None:
+    for key, value in container.items():
+        *parents, last = str(key).split(".")
+        owner = prefix
+        for parent in parents:
+            owner = _join(owner, parent)
+        name = _join(owner, last)
+        if last in _EXTRA_STATE:
+            as_tensordict = last == "__extra_state__" and isinstance(value, TensorDictBase)
+            into.extra_state[owner] = _copy_value(value.to_dict() if as_tensordict else value)
+        elif isinstance(value, torch.Tensor):
+            into.tensors[name] = _copy_tensor(name, value)
+        elif isinstance(value, Mapping | TensorDictBase):
+            _flatten(value, name, into)
+        elif isinstance(value, np.ndarray | np.number | int | float):
+            into.tensors[name] = torch.tensor(np.asarray(value))
+        elif last not in _TENSORDICT_METADATA:
+            raise EvaluationError(f"The weights' entry '{name}' is a {type(value).__name__}. Pass tensors only.")
+
+
+def copy_weights(source: nn.Module | TensorDictBase | Mapping[str, Any]) -> Weights:
+    if isinstance(source, nn.Module) and not isinstance(source, TensorDictBase):
+        tensors = {name: _copy_tensor(name, tensor) for name, tensor in tensors_of(source).items()}
+        return Weights(tensors, extra_state_of(source))
+    weights = Weights({})
+    _flatten(source, "", weights)
+    return weights
+
+
+def with_unsaved_buffers(weights: Weights, module: nn.Module) -> Weights:
+    """Adds the module's non-persistent buffers, which a state dict leaves out."""
+    unsaved = {
+        _join(prefix, name): _copy_value(tensor)
+        for prefix, owner in modules_of(module)
+        for name, tensor, saved in torch_internals.own_tensors(owner)
+        if not saved and _join(prefix, name) not in weights.tensors
+    }
+    return replace(weights, tensors={**weights.tensors, **unsaved})
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+    return ", ".join(f"'{name}'" for name in names[:5]) + more
+
+
+def check_fit(weights: Weights, module: nn.Module, model_id: str = "policy") -> None:
+    modules = dict(modules_of(module))
+    slots = {
+        _join(prefix, name): (tensor, saved)
+        for prefix, owner in modules.items()
+        for name, tensor, saved in torch_internals.own_tensors(owner)
+    }
+    problems = []
+    if missing := [name for name, (_, saved) in slots.items() if saved and name not in weights.tensors]:
+        problems.append(f"missing {_listed(missing)}")
+    unexpected = [name for name in weights.tensors if name not in slots]
+    unexpected += [
+        _join(name, "_extra_state")
+        for name in weights.extra_state
+        if name not in modules or not _has_extra_state(modules[name])
+    ]
+    if unexpected:
+        problems.append(f"unexpected {_listed(unexpected)}")
+    for name, (slot, _) in slots.items():
+        given = weights.tensors.get(name)
+        if given is not None and not is_lazy(slot) and given.shape != slot.shape:
+            problems.append(f"'{name}' has shape {tuple(given.shape)} where {tuple(slot.shape)} is needed")
+    if problems:
+        raise EvaluationError(
+            f"The weights do not fit '{model_id}': {'; '.join(problems[:6])}. Pass the weights of a module "
+            "with the same structure, such as the actor itself and not its loss or an inner network."
+        )
+
+
+def missing_extra_state(weights: Weights, module: nn.Module) -> list[str]:
+    return [n for n, owner in modules_of(module) if _has_extra_state(owner) and n not in weights.extra_state]
+
+
+def _placed(value: Any, device: torch.device) -> Any:
+    if isinstance(value, torch.Tensor | TensorDictBase):
+        return value.to(device)
+    if type(value) in (list, tuple):
+        return type(value)(_placed(item, device) for item in value)
+    return {key: _placed(item, device) for key, item in value.items()} if type(value) is dict else value
+
+
+def device_of(module: Any) -> torch.device:
+    tensors = (*module.parameters(), *module.buffers()) if isinstance(module, nn.Module) else ()
+    return tensors[0].device if tensors else torch.device("cpu")
+
+
+def load_weights(weights: Weights, module: nn.Module, model_id: str = "policy") -> None:
+    """Loads everything, or raises before anything has changed."""
+    check_fit(weights, module, model_id)
+    modules, device = dict(modules_of(module)), device_of(module)
+    with torch.no_grad(), torch_internals.unredirected():
+        for name, slot in tensors_of(module).items():
+            if (given := weights.tensors.get(name)) is not None:
+                if is_lazy(slot):
+                    slot.materialize(given.shape)
+                slot.copy_(given)
+    for owner in modules.values():
+        torch_internals.finish_lazy(owner)
+    for name, value in weights.attributes.items():
+        prefix, _, attribute = name.rpartition(".")
+        if prefix in modules:
+            vars(modules[prefix])[attribute] = _placed(_copy_value(value), device)
+    for name, state in weights.extra_state.items():
+        modules[name].set_extra_state(_placed(_copy_value(state), device))
