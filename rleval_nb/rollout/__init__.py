@@ -1,0 +1,1 @@
+"""Plays the episodes of one snapshot. Knows nothing of threads or display."""

@@ -1,0 +1,136 @@
+"""Keeps a rollout and the training in the same process from affecting each other."""
+
+import random
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict.nn import set_composite_lp_aggregate, set_interaction_type, set_skip_existing
+
+from rleval_nb.adapters.torch_internals import redirected_draws
+from rleval_nb.records import Finding
+from rleval_nb.snapshot import references
+
+_ENTRY_POINTS = frozenset(
+    {"forward", "__call__", "step", "reset", "_step", "_reset", "_set_seed", "_call", "_apply_transform"}
+    | {"observation", "action", "reward"}
+)
+_POLICY_STREAM = 0x9E3779B9  # keeps the policy's draws apart from those of the env with the same seed
+
+
+class Stream:
+    """Private torch generators, one for each device that draws."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self._generators: dict[torch.device, torch.Generator] = {}
+
+    @classmethod
+    def for_policy(cls, seed: int) -> "Stream":
+        return cls(seed + _POLICY_STREAM)
+
+    def generator(self, device: torch.device) -> torch.Generator:
+        if device not in self._generators:
+            self._generators[device] = torch.Generator(device).manual_seed(self._seed)
+        return self._generators[device]
+
+
+class Draws:
+    """Says which stream the draws of this thread come from."""
+
+    def __init__(self, owns_process: bool) -> None:
+        self.owns_process = owns_process
+        self.stream = Stream(0)
+        self.undid_seeding = False
+
+    def _generator(self, device: torch.device) -> torch.Generator:
+        return self.stream.generator(device)
+
+    @contextmanager
+    def using(self, stream: Stream) -> Iterator[None]:
+        previous, self.stream = self.stream, stream
+        try:
+            yield
+        finally:
+            self.stream = previous
+
+    @contextmanager
+    def isolated(self, exploration: str, aggregates_log_probs: bool) -> Iterator[None]:
+        """Private draws, and TorchRL's modes set for this thread alone."""
+        with (
+            torch.no_grad(),
+            set_interaction_type(exploration, thread_local=True),
+            set_skip_existing(False, thread_local=True),
+            set_composite_lp_aggregate(aggregates_log_probs, thread_local=True),
+            redirected_draws(self._generator),
+        ):
+            yield
+
+    def seed_globals(self, seed: int) -> None:
+        if self.owns_process:
+            seed_process(seed)
+
+    @contextmanager
+    def guarding_seeds(self) -> Iterator[None]:
+        """Turns this thread's ``torch.manual_seed`` calls into seeding of the current stream.
+
+        Many envs call it when they are built or seeded. It cannot be stopped, so it is undone at once.
+        """
+        saved: list[torch.Tensor] = []
+        shared = torch.default_generator
+
+        def watch(_frame: Any, event: str, function: Any) -> None:
+            if event[:2] != "c_" or getattr(function, "__self__", None) is not shared:
+                return
+            if function.__name__ not in ("manual_seed", "seed", "set_state"):
+                return
+            if event == "c_call":
+                saved.append(shared.get_state())
+            elif saved:
+                seeded = shared.get_state()
+                shared.set_state(saved.pop())
+                self._generator(torch.device("cpu")).set_state(seeded)
+                self.undid_seeding = True
+
+        previous = sys.getprofile()
+        if previous is None:  # a profiler of the user's would not survive being swapped out
+            sys.setprofile(watch)
+        try:
+            yield
+        finally:
+            if previous is None:
+                sys.setprofile(None)
+
+
+def seed_process(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+
+
+def _global_generator(item: Any) -> str | None:
+    if not callable(item) or isinstance(item, torch.nn.Module):
+        return None
+    owner = getattr(item, "__self__", None)
+    if item is np.random.seed or owner is getattr(np.random.rand, "__self__", ...):
+        return f"np.random.{item.__name__}"
+    return f"random.{item.__name__}" if owner is getattr(random.random, "__self__", ...) else None
+
+
+def shared_generator_findings(owners: Iterable[Any]) -> list[Finding]:
+    """Warns about user code that mentions NumPy's or Python's global generator."""
+    findings = []
+    for owner in owners:
+        if used := sorted(filter(None, map(_global_generator, references.reachable(owner, _ENTRY_POINTS)))):
+            name = getattr(owner, "__name__", type(owner).__name__)
+            findings.append(
+                Finding(
+                    f"{name} uses a global random generator ({', '.join(used)}), which a thread cannot isolate. "
+                    "Evaluations may not repeat, and they change the numbers that training draws. "
+                    "Use backend='process', or give it a generator of its own."
+                )
+            )
+    return findings

@@ -1,0 +1,238 @@
+"""Runs jobs on one worker, keeping its envs and its policy between them."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from torchrl.envs import EnvBase
+from torchrl.record import VideoRecorder
+
+from rleval_nb.adapters import envs, torch_internals
+from rleval_nb.errors import Cancelled, EvaluationError
+from rleval_nb.records import Finding, is_reward, key_label, key_parts
+from rleval_nb.rollout import freezing, general
+from rleval_nb.rollout.actor import Actor, Memory
+from rleval_nb.rollout.batch import Batch
+from rleval_nb.rollout.episodes import ENDLESS_STEPS, Probe, Rules, plan_rounds, play
+from rleval_nb.rollout.fast.batch import FastPath
+from rleval_nb.rollout.inputs import MAX_FEATURES, Moments
+from rleval_nb.rollout.isolation import Draws, Stream, shared_generator_findings
+from rleval_nb.rollout.job import Blueprint, Job, OnEpisode, Outcome
+from rleval_nb.rollout.layout import Layout, describe, follow
+from rleval_nb.rollout.pool import EnvPool
+from rleval_nb.rollout.rewards import RewardPlan, plan_rewards
+from rleval_nb.rollout.stage import Entries, Stage
+from rleval_nb.rollout.video import Camera
+from rleval_nb.snapshot.matching import match_statistics
+from rleval_nb.snapshot.snapshot import by_model
+from rleval_nb.snapshot.statistics import Statistics, read_env
+
+
+@dataclass(frozen=True)
+class _Setup:
+    """What stays the same from job to job."""
+
+    layout: Layout
+    entries: Entries
+    actor: Actor
+    memory: Memory
+    rewards: RewardPlan
+    fast: FastPath
+    findings: list[Finding]
+
+
+def _recorders(env: Any) -> list[VideoRecorder]:
+    return [layer.target for layer in envs.unwrap(env).layers if isinstance(layer.target, VideoRecorder)]
+
+
+def _probes(layout: Layout, statistics: list[Statistics]) -> dict[Any, Probe]:
+    probes = {}
+    for each in statistics:
+        shape = each.affine.loc.shape
+        place = follow(layout, each.model_id, each.out_key)
+        if place and not is_reward(each.key) and each.affine.loc.size <= MAX_FEATURES:
+            key, offset = place
+            if offset is None or shape:
+                columns = None if offset is None else slice(offset, offset + shape[-1])
+                probes[each.model_id, each.key] = Probe(key, columns, shape, Moments(each.affine.loc.size))
+    return probes
+
+
+class Runner:
+    def __init__(
+        self, blueprint: Blueprint, owns_process: bool, is_training_env: Callable[[Any], bool] = lambda _: False
+    ) -> None:
+        self._blueprint = blueprint
+        self._draws = Draws(owns_process)
+        self._pool = EnvPool(blueprint.env, self._draws, is_training_env)
+        self._setup: _Setup | None = None
+
+    def close(self) -> None:
+        self._setup = None
+        self._pool.close()
+
+    def run(self, job: Job, on_episode: OnEpisode, is_cancelled: Callable[[], bool]) -> Outcome:
+        def check_cancelled() -> None:
+            if is_cancelled():
+                raise Cancelled
+
+        try:
+            with ExitStack() as cleanup:
+                cleanup.enter_context(np.errstate(all="ignore"))
+                cleanup.enter_context(self._draws.isolated(job.exploration, self._blueprint.aggregates_log_probs))
+                cleanup.callback(self._pool.release)
+                setup = self._setup = self._setup or self._set_up()
+                cleanup.callback(setup.actor.finish)
+                aggregates = (
+                    None if setup.actor.module is None else torch_internals.log_prob_aggregation(setup.actor.module)
+                )
+                if aggregates not in (None, self._blueprint.aggregates_log_probs):
+                    cleanup.enter_context(self._draws.isolated(job.exploration, bool(aggregates)))
+                return self._run(setup, job, on_episode, check_cancelled, cleanup)
+        except (EvaluationError, Cancelled):
+            raise
+        except BaseException:
+            self.close()  # an env that raised may be broken
+            raise
+
+    def _set_up(self) -> _Setup:
+        blueprint, pool = self._blueprint, self._pool
+        layout = describe(pool.first)
+        entries = Entries.of(pool.specs)
+        with self._draws.using(Stream(0)), self._draws.guarding_seeds():
+            actor = Actor(blueprint, lambda: pool.first if isinstance(pool.first, EnvBase) else pool.specs)
+        rewards = plan_rewards(layout, blueprint.reward_keys, entries.rewards, actor.in_keys)
+        findings = list(rewards.findings)
+        if not self._draws.owns_process:
+            stacks = [stack for stack in envs.local_stacks(pool.first) if not stack.is_remote][:2]
+            parts = [part for stack in stacks for part in (stack.core, *(layer.target for layer in stack.layers))]
+            own = [part for part in parts if not isinstance(part, envs.CONTAINER_TYPES)]
+            findings += shared_generator_findings([*own, actor.policy, None if pool.is_borrowed else blueprint.env])
+        fast = FastPath(pool)
+        return _Setup(layout, entries, actor, Memory(actor, entries.observations), rewards, fast, findings)
+
+    def _freeze(self, setup: _Setup, job: Job, findings: list[Finding]) -> tuple[list[Statistics], freezing.Frozen]:
+        contents = job.contents
+        slots = read_env(self._pool.first, "env", "evaluation env").statistics
+        has_training = contents.sources.get("statistics") == "train_env"
+        match = match_statistics(slots, contents.statistics, contents.states, has_training, contents.unreached)
+        findings += match.findings
+        statistics = by_model(match.applied)
+        affines = {
+            model_id: {key: s.affine for key, s in found.items() if (model_id, key) not in setup.rewards.bypassed}
+            for model_id, found in statistics.items()
+        }
+        frozen = freezing.Frozen(statistics, affines, contents.states, setup.rewards.taps)
+        loaded = freezing.install(self._pool.first, "env", frozen) | statistics.keys()
+        for model_id in contents.states.keys() - loaded:
+            known = ", ".join(f"'{layer.model_id}' ({layer.name})" for layer in setup.layout.layers) or "none"
+            raise EvaluationError(f"weights_dict names '{model_id}', which the evaluation env lacks. It has: {known}.")
+        return match.applied, frozen
+
+    def _batch(self, setup: _Setup, job: Job, stage: Stage, frozen: freezing.Frozen) -> tuple[Batch, int, bool]:
+        """The batch, its width, and whether each row has an env to itself."""
+        pool = self._pool
+        ready = {id(pool.first)}
+
+        def take(count: int) -> list[Any]:
+            taken = pool.take(count, stage.check_cancelled)
+            for env in taken:
+                if id(env) not in ready:
+                    ready.add(id(env))
+                    freezing.install(env, "env", frozen)
+            return taken
+
+        rows = pool.rows_per_env
+        if rows is not None:
+            width = rows
+        elif setup.fast.is_stateless:
+            width = job.width
+        else:
+            # A recorder expects whole episodes, one after the other.
+            width = job.width if job.width > 1 and not _recorders(pool.first) and pool.can_grow() else 1
+        if setup.fast.obstacle is None:
+            return setup.fast.batch(stage, frozen, take, job.exploration), width, rows is None
+        if rows is not None:
+            return general.Batched(stage, pool.as_torchrl(pool.first)), width, False
+        if setup.fast.is_stateless:
+            return general.Stateless(stage, width, pool.first), width, False
+        return general.Copies(stage, width, lambda n: [pool.as_torchrl(env) for env in take(n)]), width, True
+
+    def _run(
+        self, setup: _Setup, job: Job, on_episode: OnEpisode, check_cancelled: Callable[[], None], cleanup: ExitStack
+    ) -> Outcome:
+        blueprint, layout, pool = self._blueprint, setup.layout, self._pool
+        findings = [*setup.findings, *setup.actor.load(job.contents.policy)]
+        statistics, frozen = self._freeze(setup, job, findings)
+        stage = Stage(
+            setup.actor,
+            setup.memory,
+            setup.entries,
+            setup.rewards,
+            self._draws,
+            general.flag_keys(setup.entries.dones),
+            blueprint.done_keys or (),
+            blueprint.success_key,
+            job.keeps_steps,
+            check_cancelled,
+        )
+        batch, width, rows_run_apart = self._batch(setup, job, stage, frozen)
+        probes = _probes(layout, statistics)
+        cap = job.max_steps or (None if layout.has_cap else ENDLESS_STEPS)
+        rules = Rules(setup.rewards.keys, cap, layout.seeds_each_row, job.keeps_steps, list(probes.values()))
+        camera = None
+        if job.replay is not None:
+            row = job.replay % width
+            camera = Camera(batch, row, 0 if pool.rows_per_env is None else row, job.replay_length, cleanup)
+            rules = replace(rules, watch=camera.watch)
+        if blueprint.dump_video:
+            for recorder in _recorders(pool.first):
+                recorder.obs = []  # frames of an evaluation that did not finish
+
+        episodes = []
+        for this_round in plan_rounds(job, width, rows_run_apart):
+            setup.actor.start_round()
+            for episode in play(batch, this_round, job.seed, rules):
+                episodes.append(episode)
+                on_episode(episode.index, episode.total, episode.length)
+
+        if blueprint.dump_video and job.share[0] == 0 and job.replay is None:
+            for recorder in _recorders(pool.first):
+                recorder.dump(step=job.step)
+        seeding = "each episode" if layout.seeds_each_row else f"whole batches of {width}"
+        provenance = {**setup.fast.provenance(), "batch_size": width, "device": str(setup.actor.device)}
+        outcome = Outcome({"env": layout.description, "seeding": seeding}, provenance, statistics, findings, episodes)
+        outcome.inputs = {key: probe.moments for key, probe in probes.items()}
+        outcome.saw_success = stage.saw_success
+        outcome.video = camera.finish() if camera else None
+        findings += self._closing_findings(job, outcome, width, endless=cap != job.max_steps)
+        return outcome
+
+    def _closing_findings(self, job: Job, outcome: Outcome, width: int, endless: bool) -> list[Finding]:
+        findings, self._pool.findings = self._pool.findings, []
+        if endless and any(episode.length == ENDLESS_STEPS for episode in outcome.episodes):
+            findings.append(
+                Finding(
+                    f"Episodes were cut off at the limit of {ENDLESS_STEPS:,} steps, because nothing else caps "
+                    "them. Pass max_steps= to choose the cap yourself."
+                )
+            )
+        if job.width_was_given and width != job.width:
+            reason = "a batched env keeps its own size, and an env instance or a VideoRecorder runs alone"
+            findings.append(Finding(f"num_envs={job.width} became {width}: {reason}.", quiet=True))
+        if self._draws.undid_seeding and not self._draws.owns_process:
+            findings.append(
+                Finding(
+                    "The env or a factory seeds torch's global generator. That was undone at once, but a draw by "
+                    "training within those microseconds would differ. backend='process' rules it out.",
+                    quiet=True,
+                )
+            )
+        assert self._setup is not None
+        for key in self._setup.rewards.keys if outcome.episodes else ():
+            parts = outcome.episodes[0].agent_returns.get(key_label(key))
+            if len(key_parts(key)) == 1 and parts is not None and len(parts) > 1:
+                findings.append(Finding(f"'{key}' has {len(parts)} components. The return is their mean."))
+        return findings
