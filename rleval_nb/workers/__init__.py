@@ -1,0 +1,1 @@
+"""Where rollouts run: a thread, processes or Ray actors. Transport only."""

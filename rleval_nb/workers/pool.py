@@ -1,0 +1,141 @@
+"""Shares a job out among remote workers, and gathers what they send back."""
+
+import pickle
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import cloudpickle
+import torch
+
+from rleval_nb.errors import Cancelled, WorkerError, message_of
+from rleval_nb.rollout.job import Blueprint, Job, OnEpisode, Outcome, merge
+from rleval_nb.workers.remote import Message, Startup
+
+# How long a cancelled worker may take to finish its env step before it counts as hung.
+CANCEL_GRACE_SECONDS = 2.0
+
+
+class Link(Protocol):
+    """One worker. Besides the messages of a Remote, it gives ("died", cause, details)."""
+
+    def submit(self, parcel: Any, share: tuple[int, int]) -> None: ...
+
+    def cancel(self) -> None: ...
+
+    def close(self, at_once: bool) -> None: ...
+
+
+class Transport(Protocol):
+    retries: int  # how often a job may replace a dead worker
+
+    def open(self, links: list[Any], job: Job | None) -> None:
+        """Fills the empty places of ``links``, as far as that is possible before a job is known."""
+
+    def pack(self, job: Job, links: list[Any]) -> Any: ...
+
+    def receive(self, links: Sequence[Any]) -> list[tuple[Any, Message]]:
+        """Waits a moment for messages from these links."""
+
+    def close(self) -> None: ...
+
+
+def startup_for(blueprint: Blueprint, init_fn: Callable[[], None] | None) -> Startup:
+    try:
+        pickles = cloudpickle.dumps(init_fn), cloudpickle.dumps(blueprint)
+    except Exception as error:
+        raise TypeError(
+            f"The env factory, the policy or init_fn cannot be sent to a worker ({message_of(error)}). "
+            "Create such objects inside the factory, or use backend='thread'."
+        ) from error
+    return Startup(*pickles, torch.get_num_threads(), str(torch.get_default_dtype()).removeprefix("torch."))
+
+
+class PoolWorker:
+    def __init__(self, transport: Transport, size: int) -> None:
+        self._transport = transport
+        self._links: list[Any] = [None] * size
+        self._ready: weakref.WeakSet[Link] = weakref.WeakSet()
+
+    def start(self) -> None:
+        self._transport.open(self._links, None)
+
+    def _drop(self, link: Link, at_once: bool = True) -> None:
+        self._links[self._links.index(link)] = None
+        link.close(at_once)
+
+    def _await_ready(self, job: Job, is_cancelled: Callable[[], bool]) -> None:
+        """A cancellation leaves the workers to finish starting, for the next job."""
+        self._transport.open(self._links, job)
+        while starting := [link for link in self._links if link not in self._ready]:
+            if is_cancelled():
+                raise Cancelled
+            for link, (kind, *content) in self._transport.receive(starting):
+                if kind != "ready":
+                    for other in starting:
+                        self._drop(other)
+                    raise WorkerError(*content)
+                self._ready.add(link)
+
+    def run(self, job: Job, on_episode: OnEpisode, is_cancelled: Callable[[], bool]) -> Outcome:
+        transport, links = self._transport, self._links
+        self._await_ready(job, is_cancelled)
+        parcel = transport.pack(job, links)
+        size = 1 if job.replay is not None else min(len(links), job.count)
+        busy: dict[Link, int] = {}
+        outcomes: dict[int, Outcome] = {}
+        seen: set[int] = set()
+        retries = transport.retries
+
+        def submit(share: int) -> None:
+            busy[links[share]] = share
+            links[share].submit(parcel, (share, size))
+
+        try:
+            for share in range(size):
+                submit(share)
+            while busy:
+                if is_cancelled():
+                    raise Cancelled
+                error = None
+                for link, (kind, *content) in transport.receive(list(busy)):
+                    if kind == "episode":
+                        if content[0] not in seen:  # a share that runs again repeats its episodes
+                            seen.add(content[0])
+                            on_episode(*content)
+                        continue
+                    share = busy.pop(link)
+                    if kind == "died":
+                        self._drop(link)
+                    if kind == "done":
+                        outcomes[share] = pickle.loads(content[0])
+                    elif kind == "died" and retries:
+                        retries -= 1
+                        self._await_ready(job, is_cancelled)
+                        submit(share)
+                    else:
+                        error = error or WorkerError(*content)
+                if error:
+                    raise error
+        finally:
+            self._stop(busy)
+        return merge([outcomes[share] for share in range(size)])
+
+    def _stop(self, busy: dict[Link, int]) -> None:
+        for link in busy:
+            link.cancel()
+        deadline = time.monotonic() + CANCEL_GRACE_SECONDS
+        while busy and time.monotonic() < deadline:
+            for link, (kind, *_) in self._transport.receive(list(busy)):
+                if kind != "episode":
+                    del busy[link]
+                if kind == "died":
+                    self._drop(link)
+        for link in busy:
+            self._drop(link)
+
+    def close(self) -> None:
+        for link in filter(None, list(self._links)):
+            self._drop(link, at_once=link not in self._ready)
+        self._transport.close()

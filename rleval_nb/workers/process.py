@@ -1,0 +1,128 @@
+"""Worker processes.
+
+They are started as plain programs and not through multiprocessing, which would import the user's
+script again in each. A session of their own keeps a kernel interrupt from reaching them.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from rleval_nb.rollout.job import Job
+from rleval_nb.workers.remote import Message, Startup
+from rleval_nb.workers.schemes import Sender
+
+_POLL_SECONDS = 0.02
+_EXIT_SECONDS = 2.0
+_LOG_TAIL = 4_000
+
+
+class ProcessLink:
+    def __init__(self, startup: Startup, index: int, schemes: bytes | None, descriptors: Sequence[int]) -> None:
+        self.connection, theirs = multiprocessing.Pipe()
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115  (its output must not land in the notebook)
+        program = Path(__file__).with_name("process_main.py")
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", str(program), str(theirs.fileno()), str(os.getpid())],
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                pass_fds=(theirs.fileno(), *descriptors),
+                start_new_session=True,
+            )
+        authkey = bytes(multiprocessing.current_process().authkey)
+        path = [*sys.path, str(Path(__file__).parents[2])]
+        self._send((path, authkey, index, pickle.dumps(startup), schemes))
+
+    def _send(self, message: Message) -> None:
+        with contextlib.suppress(OSError):  # reading reports its death
+            self.connection.send_bytes(pickle.dumps(message))
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def submit(self, parcel: bytes, share: tuple[int, int]) -> None:
+        self._send(("job", parcel, share))
+
+    def cancel(self) -> None:
+        self._send(("cancel",))
+
+    def read(self) -> Message:
+        with contextlib.suppress(EOFError, OSError):
+            if self.connection.poll():
+                return pickle.loads(self.connection.recv_bytes())
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_EXIT_SECONDS)
+        code = self._process.returncode
+        cause = f"exited with code {code}"
+        if code is not None and code < 0:
+            hint = {signal.SIGKILL: " (perhaps for lack of memory)", signal.SIGSEGV: " (a segmentation fault)"}
+            cause = f"was killed by {signal.Signals(-code).name}{hint.get(signal.Signals(-code), '')}"
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - _LOG_TAIL))
+        output = self._log.read().decode(errors="replace")
+        return ("died", f"The worker process died: it {cause}. The next request starts a new one.", output)
+
+    def close(self, at_once: bool) -> None:
+        if not at_once:
+            self._send(("stop",))
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(_EXIT_SECONDS)
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        self.connection.close()
+        self._log.close()
+
+
+class ProcessTransport:
+    retries = 0  # a crash is worth knowing about, and would most likely happen again
+
+    def __init__(self, startup: Startup, schemes: "Mapping[str, Any] | None") -> None:
+        self._startup = startup
+        self._schemes = schemes
+        self._sender: Sender | None = None
+
+    def open(self, links: list[Any], job: Job | None) -> None:
+        lost = [index for index, link in enumerate(links) if link is None or not link.is_alive]
+        if self._schemes:
+            if job is None:
+                return  # a scheme needs the shapes of the weights before its workers start
+            if lost or self._sender is None or not self._sender.fits(job):
+                lost = list(range(len(links)))  # a scheme cannot take in a new worker
+                self.close()
+                self._sender = Sender(self._schemes, job, len(links))
+        for index in lost:
+            if links[index] is not None:
+                links[index].close(at_once=True)
+                links[index] = None
+            schemes, descriptors = self._sender.for_worker() if self._sender else (None, [])
+            links[index] = ProcessLink(self._startup, index, schemes, descriptors)
+        if lost and self._sender is not None:
+            self._sender.connect()
+
+    def pack(self, job: Job, links: list[Any]) -> bytes:
+        if self._sender is None:
+            return cloudpickle.dumps(job)
+        return self._sender.send(job, lambda index: links[index].is_alive)
+
+    def receive(self, links: Sequence[ProcessLink]) -> list[tuple[ProcessLink, Message]]:
+        readable = wait([link.connection for link in links], _POLL_SECONDS)
+        return [(link, link.read()) for link in links if link.connection in readable or not link.is_alive]
+
+    def close(self) -> None:
+        if self._sender is not None:
+            self._sender.close()
+            self._sender = None

@@ -1,0 +1,118 @@
+"""Ray actors as workers."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import ray
+
+from rleval_nb.rollout.job import Job
+from rleval_nb.workers.ray_actor import RolloutActor
+from rleval_nb.workers.remote import Message, Startup
+
+_POLL_SECONDS = 0.05
+_EXIT_SECONDS = 2.0
+
+
+@contextmanager
+def _environment(**values: str) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+def ensure_cluster() -> None:
+    """Starts a local cluster, unless the user has connected to one or RAY_ADDRESS names one."""
+    if ray.is_initialized():
+        return
+    if os.environ.get("RAY_ADDRESS"):
+        ray.init(log_to_driver=False)
+        return
+    # Even with usage statistics off, a head asks cloud metadata addresses who it is, unless it finds
+    # this file in its home. The workers get the real home back.
+    home = Path(tempfile.mkdtemp(prefix="rleval-ray-"))
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    real_home = {"HOME": str(Path.home())}
+    with _environment(HOME=str(home), RAY_USAGE_STATS_ENABLED="0"):
+        ray.init(
+            address="local",
+            _node_ip_address="127.0.0.1",
+            include_dashboard=False,
+            log_to_driver=False,
+            logging_level="error",
+            runtime_env={"env_vars": real_home},
+        )
+
+
+class RayLink:
+    def __init__(self, startup: Startup, options: Mapping[str, Any]) -> None:
+        self._actor = ray.remote(RolloutActor).options(**options).remote(startup)
+        self._jobs = 0
+        self._cancelling: Any = None
+        self.polling = self._actor.poll.remote()
+
+    def submit(self, parcel: Any, share: tuple[int, int]) -> None:
+        if self._cancelling is not None:  # it must not land on this job
+            ray.wait([self._cancelling], timeout=_EXIT_SECONDS)
+            self._cancelling = None
+        self._jobs += 1
+        self._actor.submit.remote(self._jobs, parcel, share)
+
+    def cancel(self) -> None:
+        self._cancelling = self._actor.cancel.remote(self._jobs)
+
+    def read(self) -> list[Message]:
+        try:
+            messages: list[Message] = ray.get(self.polling)
+        except ray.exceptions.RayError as error:
+            cause = "A Ray actor died or could not start, and no replacement finished its episodes. Ray says: "
+            return [("died", cause + str(error).strip().splitlines()[0], str(error))]
+        self.polling = self._actor.poll.remote()
+        return messages
+
+    def close(self, at_once: bool) -> None:
+        if not ray.is_initialized():  # any call would start a new cluster
+            return
+        with suppress(Exception):  # it may belong to a cluster that has gone
+            if not at_once:
+                ray.wait([self._actor.stop.remote()], timeout=_EXIT_SECONDS)
+            ray.kill(self._actor)
+
+
+class RayTransport:
+    retries = 3
+
+    def __init__(self, startup: Startup, options: Mapping[str, Any]) -> None:
+        self._startup = startup
+        self._options = {**options, "max_concurrency": 4}
+
+    def open(self, links: list[Any], job: Job | None) -> None:
+        if not ray.is_initialized():
+            raise RuntimeError("Ray has been shut down. Call ray.init(), then shutdown() on this evaluator, and retry.")
+        wanted = self._options.get("num_gpus", 0)
+        if wanted and not ray.cluster_resources().get("GPU"):
+            raise RuntimeError(f"num_gpus={wanted}, but the Ray cluster has no GPU. Pass num_gpus=0.")
+        for index, link in enumerate(links):
+            if link is None:
+                links[index] = RayLink(self._startup, self._options)
+
+    def pack(self, job: Job, links: list[Any]) -> Any:
+        return ray.put(cloudpickle.dumps(job))
+
+    def receive(self, links: Sequence[RayLink]) -> list[tuple[RayLink, Message]]:
+        ready, _ = ray.wait([link.polling for link in links], timeout=_POLL_SECONDS)
+        return [(link, message) for link in links if link.polling in ready for message in link.read()]
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,27 @@
+"""Runs jobs on the calling thread."""
+
+from collections.abc import Callable
+from typing import Any
+
+from rleval_nb.rollout.job import Blueprint, Job, OnEpisode, Outcome
+from rleval_nb.rollout.runner import Runner
+
+
+class ThreadWorker:
+    def __init__(
+        self, blueprint: Blueprint, init_fn: Callable[[], None] | None, is_training_env: Callable[[Any], bool]
+    ) -> None:
+        self._runner = Runner(blueprint, owns_process=False, is_training_env=is_training_env)
+        self._init_fn = init_fn
+
+    def start(self) -> None:
+        pass
+
+    def run(self, job: Job, on_episode: OnEpisode, is_cancelled: Callable[[], bool]) -> Outcome:
+        if self._init_fn is not None:
+            self._init_fn()
+            self._init_fn = None
+        return self._runner.run(job, on_episode, is_cancelled)
+
+    def close(self) -> None:
+        self._runner.close()
