@@ -1,0 +1,1 @@
+"""The append-only history of evaluations, in memory and on disk."""

@@ -1,0 +1,90 @@
+"""The events of a run, and what follows from them."""
+
+import bisect
+from collections.abc import Mapping
+from typing import Any
+
+from rleval_nb.records import Baseline, Evaluation, Event, Failure, Opening, Pin, Recording
+
+
+class _Ranking:
+    """The evaluations with one set of settings."""
+
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        self.settings = settings
+        self.order: list[tuple[float, int]] = []  # best first, and the earliest on ties
+        self.last_id = 0
+
+
+class History:
+    """Only ever appended to, so a reader on another thread can follow ``events`` with a cursor."""
+
+    def __init__(self) -> None:
+        self.events: list[Event] = []
+        self.evaluations: list[Evaluation] = []
+        self.by_id: dict[int, Evaluation] = {}
+        self.failures: list[Failure] = []
+        self.openings: list[Opening] = []
+        self.recordings: dict[tuple[int, int], Recording] = {}
+        self.confirmations: dict[int, Evaluation] = {}  # the newest, by the id that it confirms
+        self.pinned: set[int] = set()
+        self.baseline: Evaluation | None = None
+        self.latest: Evaluation | None = None
+        self._rankings: list[_Ranking] = []
+
+    @property
+    def name(self) -> str:
+        return self.openings[-1].name if self.openings else "run"
+
+    @property
+    def next_id(self) -> int:
+        return self.evaluations[-1].id + 1 if self.evaluations else 1
+
+    def add(self, event: Event) -> None:
+        match event:
+            case Evaluation():
+                self.by_id[event.id] = event
+                if event.confirms is None:
+                    self._rank(event)
+                    self.latest = event
+                else:
+                    self.confirmations[event.confirms] = event
+                self.evaluations.append(event)
+            case Failure():
+                self.failures.append(event)
+            case Opening():
+                self.openings.append(event)
+            case Recording():
+                self.recordings[event.result_id, event.episode] = event
+            case Pin():
+                self.pinned.add(event.result_id)
+            case Baseline():
+                self.baseline = None if event.result_id is None else self.by_id.get(event.result_id)
+        self.events.append(event)
+
+    def _rank(self, evaluation: Evaluation) -> None:
+        ranking = next((each for each in self._rankings if each.settings == evaluation.settings), None)
+        new = ranking is None
+        ranking = ranking or _Ranking(evaluation.settings)
+        bisect.insort(ranking.order, (-evaluation.mean, evaluation.id))
+        ranking.last_id = evaluation.id
+        if new:
+            self._rankings.append(ranking)
+
+    @property
+    def best(self) -> Evaluation | None:
+        """Under the current settings: those of the last opening, in the env that was evaluated last."""
+        declared = self.openings[-1].settings if self.openings else {}
+        current = [r for r in self._rankings if all(r.settings.get(k) == v for k, v in declared.items())]
+        return self.by_id[max(current, key=lambda r: r.last_id).order[0][1]] if current else None
+
+    def segment_for(self, step: int, settings: Mapping[str, Any]) -> int:
+        """A curve breaks where the steps start over or the settings change."""
+        if (latest := self.latest) is None:
+            return 0
+        return latest.segment + (step < latest.step or settings != latest.settings)
+
+    def kept_ids(self, keep_best: int) -> set[int]:
+        """Earlier settings keep their best too, so that changing a setting loses nothing."""
+        best = {result_id for ranking in self._rankings for _, result_id in ranking.order[:keep_best]}
+        return best | self.pinned | ({self.latest.id} if self.latest else set())

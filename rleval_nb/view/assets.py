@@ -1,0 +1,41 @@
+"""The scripts, styles and templates that ship with the package."""
+
+import re
+from functools import cache
+from importlib import resources
+
+import jinja2
+
+_IMPORT = re.compile(r'^import \{[^}]*\} from "\./([\w.]+)";\n', re.MULTILINE)
+
+
+def static(name: str) -> str:
+    return (resources.files("rleval_nb.view") / "static" / name).read_text(encoding="utf-8")
+
+
+@cache
+def script(entry: str) -> str:
+    """An ES module with its imports written out before it, because widgets and reports take one text."""
+    ordered: dict[str, str] = {}
+
+    def add(name: str) -> None:
+        if name not in ordered:
+            source = static(name)
+            for imported in _IMPORT.findall(source):
+                add(imported)
+            ordered[name] = re.sub(r"^export (?!default)", "", _IMPORT.sub("", source), flags=re.MULTILINE)
+
+    add(entry)
+    return "\n".join(ordered.values())
+
+
+def plotly_js() -> str:
+    return (resources.files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8")
+
+
+@cache
+def template(name: str) -> jinja2.Template:
+    loader = jinja2.PackageLoader("rleval_nb.view")
+    return jinja2.Environment(
+        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    ).get_template(name)

@@ -1,0 +1,206 @@
+"""The live widget: it sends numbered updates, and takes a few commands."""
+
+import gzip
+import json
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, ClassVar
+
+import anywidget
+import ipywidgets
+import traitlets
+
+from rleval_nb.errors import EvaluationError, StoreError, message_of, traceback_of
+from rleval_nb.records import Baseline
+from rleval_nb.run.journal import Journal
+from rleval_nb.view import assets, kernel
+from rleval_nb.view.activity import Activity, Commands
+from rleval_nb.view.feed import Feed, replay_entry
+from rleval_nb.view.pump import Pump
+from rleval_nb.view.report import render
+
+_UPDATE_SECONDS = 0.1  # Jupyter drops output that comes too fast
+_FOLLOW_SECONDS = 1.0
+_WAITING_SECONDS = 0.5
+_LIVE_EPISODES = 200
+
+
+class _Plotly(ipywidgets.Widget):
+    """Carries plotly.js to the browser, once for all dashboards of a kernel."""
+
+    _model_name = traitlets.Unicode("WidgetModel").tag(sync=True)
+    _model_module = traitlets.Unicode("@jupyter-widgets/base").tag(sync=True)
+    _model_module_version = traitlets.Unicode("2.0.0").tag(sync=True)
+    gzipped = traitlets.Bytes().tag(sync=True)
+    _shared: ClassVar["_Plotly | None"] = None
+
+    @classmethod
+    def shared(cls) -> "_Plotly":
+        if cls._shared is None or cls._shared.comm is None:
+            cls._shared = cls(gzipped=gzip.compress(assets.plotly_js().encode(), 6))
+        return cls._shared
+
+
+def _as_json(update: dict[str, Any]) -> str:
+    return json.dumps(update, separators=(",", ":"))
+
+
+class Dashboard(anywidget.AnyWidget):
+    """Shows a run live. It has the evaluation buttons for as long as its evaluator exists."""
+
+    _esm = assets.script("widget.js")
+    _css = assets.static("style.css")
+    _plotly_model = traitlets.Unicode().tag(sync=True)
+    _history = traitlets.Unicode().tag(sync=True)  # filled in by get_state
+    _update = traitlets.Unicode().tag(sync=True)
+
+    def __init__(
+        self, journal: Journal, activity: Activity, commands: Callable[[], Commands | None], show: Callable[[], None]
+    ) -> None:
+        self._journal, self._activity, self._commands = journal, activity, commands
+        self._show = weakref.WeakMethod(show)
+        self._feed = Feed(journal.history)
+        self._lock = threading.RLock()
+        self._number = 0
+        self._status: dict[str, Any] = {}
+        self._seen: deque[str] = deque(maxlen=10_000)
+        self._received: deque[dict[str, Any]] = deque()
+        self._pump = Pump(self._work, _FOLLOW_SECONDS / 4 if journal.is_reader else _UPDATE_SECONDS)
+        self._next_refresh = 0.0
+        self._is_new = True
+        super().__init__(_plotly_model=_Plotly.shared().model_id)
+        self._comm_id = self.model_id
+        self.on_msg(lambda _widget, content, _buffers: self._receive(content))
+        if (live := commands()) is None or live.kernel_hook:
+            kernel.listen(self._comm_id, self._receive)
+        journal.listeners.append(self._pump.wake)
+        activity.listeners.append(self._pump.wake)
+        self._pump.wake()
+
+    def get_state(self, key: Any = None, drop_defaults: bool = False) -> dict[str, Any]:
+        state: dict[str, Any] = super().get_state(key, drop_defaults)
+        if key is None:  # a new or reloaded page, which needs the whole history
+            with self._lock:
+                whole = self._feed.everything() if self._is_new else self._feed.so_far()
+                self._is_new = False
+                state["_history"] = _as_json({**whole, "number": self._number, "status": self._current_status()})
+        return state
+
+    def _ipython_display_(self) -> None:
+        if show := self._show():
+            show()
+
+    def _current_status(self) -> dict[str, Any]:
+        commands, progress = self._commands(), self._activity.progress
+        pending = commands is not None and commands.pending
+        oldest_click = next(iter(commands.clicks.copy()), None) if commands else None
+        notices = [{"message": message, "traceback": trace} for message, trace in self._activity.notices.copy()]
+        if self._journal.problem:
+            notices.append({"message": self._journal.problem, "traceback": ""})
+        state = "following" if self._journal.is_reader else "ended" if commands is None else "idle"
+        status: dict[str, Any] = {
+            "state": (progress.activity if progress else "evaluating") if pending else state,
+            "canEvaluate": commands is not None,
+            "queued": commands.waiting if commands else 0,
+            "clickWaits": oldest_click is not None and time.monotonic() - oldest_click > _WAITING_SECONDS,
+            "notices": notices,
+            "received": list(self._seen)[-8:],
+        }
+        if progress is not None and pending:
+            episodes = progress.episodes[-_LIVE_EPISODES:] if progress.activity == "evaluating" else []
+            status["progress"] = {
+                "step": progress.step,
+                "done": len(progress.episodes),
+                "total": progress.total,
+                "returns": [float(f"{total:.6g}") for total, _ in episodes],
+                "lengths": [length for _, length in episodes],
+            }
+        return status
+
+    def _send_update(self, whole: bool = False) -> None:
+        with self._lock:
+            status = self._current_status()
+            update = self._feed.everything() if whole else self._feed.news()
+            if update or status != self._status:
+                self._number += 1
+                self._status = status
+                self._update = _as_json({**update, "number": self._number, "status": status})
+
+    def _receive(self, command: Any) -> None:
+        """Runs on whichever thread saw the message, perhaps twice for one click."""
+        if not isinstance(command, dict) or "rleval_command" not in command or command.get("id") in self._seen:
+            return
+        self._seen.append(str(command.get("id")))
+        commands, name = self._commands(), command["rleval_command"]
+        if commands is not None and name == "evaluate":
+            commands.click()
+        elif commands is not None and name == "cancel":
+            commands.cancel()
+        else:
+            self._received.append(command)
+        self._pump.wake()
+
+    def _obey(self, command: dict[str, Any]) -> None:
+        name, commands, history = command["rleval_command"], self._commands(), self._journal.history
+        if name == "resync":
+            self._send_update(whole=True)
+        elif name == "export":
+            page = gzip.compress(render([history]).encode(), 1)
+            self.send({"reply": command["id"], "kind": "report"}, buffers=[page])
+        elif name == "baseline":
+            self._journal.add(Baseline(None if command["result"] is None else history.by_id[command["result"]].id))
+        elif name == "confirm" and commands is not None:
+            commands.confirm()
+        elif name == "replay":
+            address = int(command["result"]), int(command["episode"])
+            if (recording := history.recordings.get(address)) is not None:
+                self.send({"reply": command["id"], "kind": "replay", "replay": replay_entry(recording)})
+            elif commands is None:
+                raise EvaluationError("This episode has no stored replay. Making one needs a live evaluator.")
+            else:
+                commands.replay(*address)
+
+    def _work(self) -> bool:
+        if self.comm is None:
+            return False
+        while self._received:
+            command = self._received.popleft()
+            try:
+                self._obey(command)
+            except Exception as error:
+                expected = isinstance(error, EvaluationError | StoreError | ImportError)
+                message, trace = (str(error), "") if expected else (message_of(error), traceback_of(error))
+                with suppress(Exception):
+                    self.send({"reply": command.get("id"), "kind": "error", "message": message, "traceback": trace})
+        commands = self._commands()
+        try:
+            if commands is not None and commands.clicks:
+                commands.serve_clicks_aside()
+            if self._journal.is_reader and time.monotonic() >= self._next_refresh:
+                self._next_refresh = time.monotonic() + _FOLLOW_SECONDS
+                self._journal.refresh()
+            self._send_update()
+        except Exception as error:  # printing it would land in somebody's cell
+            if not self._activity.notices or self._activity.notices[-1][0] != message_of(error):
+                self._activity.report(message_of(error), traceback_of(error))
+            with suppress(Exception):
+                self._send_update()
+        return self._journal.is_reader or bool(commands and commands.clicks)
+
+    def settle(self) -> None:
+        """Sends what is due, and leaves no thread behind."""
+        self._pump.drain()
+
+    def close(self) -> None:
+        if self.comm is not None:
+            kernel.stop_listening(self._comm_id)
+            for listeners in (self._journal.listeners, self._activity.listeners):
+                with suppress(ValueError):
+                    listeners.remove(self._pump.wake)
+            self._pump.drain()
+            self.layout.close()
+        super().close()

@@ -1,0 +1,92 @@
+"""Puts a dashboard into a notebook's outputs, and takes it out again."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from rleval_nb.run.journal import Journal
+from rleval_nb.view import kernel, static_summary, summary
+from rleval_nb.view.activity import Activity, Commands
+
+if TYPE_CHECKING:
+    from rleval_nb.view.dashboard import Dashboard
+
+_WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+
+# Those with outputs. Running a cell again clears its outputs, and nothing tells the kernel so.
+_presenting: set[Presenter] = set()
+_for_runs: weakref.WeakValueDictionary[int, Presenter] = weakref.WeakValueDictionary()
+
+
+class Presenter:
+    """One widget, and every output that shows it."""
+
+    def __init__(self, journal: Journal, activity: Activity, commands: Callable[[], Commands | None]) -> None:
+        self._journal, self._activity, self._commands = journal, activity, commands
+        self._widget: Dashboard | None = None
+        self._outputs: list[tuple[Any, tuple[str, str] | None]] = []  # display handle and cell
+        self._fallback_events = 0
+
+    def dashboard(self) -> Dashboard:
+        from rleval_nb.view.dashboard import Dashboard
+
+        if commands := self._commands():
+            commands.attach()
+        if self._widget is None or self._widget.comm is None:
+            self._widget = Dashboard(self._journal, self._activity, self._commands, self.display)
+        return self._widget
+
+    def _live_bundle(self) -> dict[str, Any]:
+        self._fallback_events = len(self._journal.history.events)
+        view = {"version_major": 2, "version_minor": 0, "model_id": self.dashboard().model_id}
+        caption = "A summary from when the live dashboard was last saved."
+        return {**static_summary.bundle(self._journal.history, caption), _WIDGET_VIEW: view}
+
+    def display(self) -> None:
+        if kernel.current() is None:
+            print(summary.as_text(self._journal.history))
+            return
+        from IPython.display import display
+
+        cell = kernel.cell_identity()
+        for presenter in list(_presenting) if cell else ():
+            presenter._drop_outputs(cell, keep_widget=presenter is self)
+        self._outputs.append((display(self._live_bundle(), raw=True, display_id=True), cell))
+        _presenting.add(self)
+
+    def _drop_outputs(self, running: Any, keep_widget: bool) -> None:
+        remaining = [(h, cell) for h, cell in self._outputs if not cell or cell[0] != running[0] or cell == running]
+        if remaining or keep_widget:
+            self._outputs = remaining
+        else:
+            self.close()
+
+    def refresh_fallback(self) -> None:
+        if self._outputs and self._fallback_events != len(self._journal.history.events):
+            bundle = self._live_bundle()
+            for handle, _ in self._outputs:
+                handle.update(bundle, raw=True)
+
+    def close(self) -> None:
+        outputs, self._outputs = self._outputs, []
+        _presenting.discard(self)
+        if self._widget is None:
+            return
+        if not outputs and kernel.current() is not None:
+            return self._widget.settle()  # it sits inside another widget, where nothing could replace it
+        bundle = static_summary.bundle(self._journal.history, "Display the evaluator again for the live dashboard.")
+        for handle, _ in outputs:
+            handle.update(bundle, raw=True)
+        self._widget.close()
+        self._widget = None
+        if commands := self._commands():
+            commands.detach()
+
+
+def display_run(journal: Journal) -> None:
+    """The dashboard without the evaluation buttons."""
+    presenter = _for_runs.get(id(journal)) or Presenter(journal, Activity(), lambda: None)
+    _for_runs[id(journal)] = presenter
+    presenter.display()

@@ -1,0 +1,82 @@
+"""Reads a run by cursor, and says what a page does not know yet."""
+
+import base64
+from typing import Any
+
+from rleval_nb.records import Baseline, Evaluation, Event, Failure, Recording
+from rleval_nb.run.history import History
+from rleval_nb.view import summary
+from rleval_nb.view.figures import PALETTE, Catalogue
+from rleval_nb.view.rows import RowBuilder
+
+MAX_FAILURES = 20
+MAX_REPLAYS = 8
+_MAX_TRACEBACK = 6_000
+
+
+def failure_entry(failure: Failure) -> dict[str, Any]:
+    return {"step": failure.step, "message": failure.message[:2_000], "traceback": failure.traceback[-_MAX_TRACEBACK:]}
+
+
+def replay_entry(recording: Recording) -> dict[str, Any]:
+    return {
+        "result": recording.result_id,
+        "episode": recording.episode,
+        "video": base64.b64encode(recording.video).decode(),
+        "rewards": [float(f"{reward:.5g}") for reward in recording.rewards.tolist()],
+        "stepsPerSecond": recording.frames_per_second * recording.steps_per_frame,
+        "mismatch": recording.mismatch,
+    }
+
+
+class Feed:
+    def __init__(self, history: History) -> None:
+        self._history = history
+        self._cursor = 0
+        self._rows = RowBuilder()
+        self._catalogue = Catalogue()
+        self._figures_sent: Any = None
+
+    def _about(self, events: list[Event], rows: list[dict[str, Any]]) -> dict[str, Any]:
+        history, best = self._history, self._history.best
+        update: dict[str, Any] = {
+            "rows": rows,
+            "failures": [failure_entry(each) for each in events if isinstance(each, Failure)][-MAX_FAILURES:],
+            "replays": [replay_entry(each) for each in [e for e in events if isinstance(e, Recording)][-MAX_REPLAYS:]],
+            "run": {
+                "name": history.name,
+                "tiles": summary.tiles(history),
+                "best": best and best.id,
+                "baseline": history.baseline and history.baseline.id,
+                "axis": summary.axis_name(history),
+                "advice": summary.advice(history),
+                "failures": len(history.failures),
+            },
+        }
+        self._catalogue.notice([each for each in events if isinstance(each, Evaluation)])
+        state = (self._catalogue.version, summary.axis_name(history), history.baseline is not None)
+        if state != self._figures_sent:
+            self._figures_sent = state
+            update["figures"] = self._catalogue.figures(*state[1:])
+            update["normalizers"], update["palette"] = self._catalogue.normalizers(), PALETTE
+        return update
+
+    def everything(self, up_to: int | None = None) -> dict[str, Any]:
+        """Starts the feed again."""
+        history = self._history
+        events = history.events[:up_to]
+        self._cursor, self._rows, self._figures_sent = len(events), RowBuilder(), None
+        evaluations = [each for each in events if isinstance(each, Evaluation)]
+        return {"reset": True, **self._about(events, self._rows.build_all(evaluations, history.baseline, history.best))}
+
+    def so_far(self) -> dict[str, Any]:
+        """All that the feed has given, for a page that joins late."""
+        return Feed(self._history).everything(self._cursor)
+
+    def news(self) -> dict[str, Any]:
+        events = self._history.events[self._cursor :]
+        if any(isinstance(each, Baseline) for each in events):
+            return self.everything()
+        self._cursor += len(events)
+        rows = [self._rows.build(each, self._history.baseline) for each in events if isinstance(each, Evaluation)]
+        return self._about(events, rows) if events else {}

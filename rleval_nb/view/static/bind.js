@@ -1,0 +1,118 @@
+// Fills a figure's traces with rows, thinned for the screen. figures.py explains the kinds of bind.
+
+const MAX_POINTS = 600;
+const MAX_DOTS = 2000;
+const MAX_COLUMNS = 300;
+export const MAX_LINES = 8;
+
+function valueAt(value, path) {
+  for (const part of path) value = value?.[part];
+  return value;
+}
+
+// Keeps the ends, and the lowest and the highest point of each stretch.
+function thin(points, limit, low = (point) => point.y, high = low) {
+  if (points.length <= limit) return points;
+  const size = Math.ceil((2 * points.length) / limit);
+  const kept = new Set([0, points.length - 1]);
+  for (let start = 0; start < points.length; start += size) {
+    let [lowest, highest] = [start, start];
+    for (let index = start; index < Math.min(start + size, points.length); index++) {
+      if (low(points[index]) < low(points[lowest])) lowest = index;
+      if (high(points[index]) > high(points[highest])) highest = index;
+    }
+    kept.add(lowest).add(highest);
+  }
+  return [...kept].sort((a, b) => a - b).map((index) => points[index]);
+}
+
+function pointsOf(rows, path) {
+  return rows
+    .map((row) => ({ x: row.step, y: valueAt(row, path), id: row.id, segment: row.segment }))
+    .filter((point) => point.y != null);
+}
+
+function segmentsOf(points) {
+  const segments = [];
+  points.forEach((point, index) => {
+    if (point.segment !== points[index - 1]?.segment) segments.push([]);
+    segments.at(-1).push(point);
+  });
+  return segments;
+}
+
+function joined(segments) {
+  const points = segments.flatMap((segment) => [...segment, { x: null, y: null }]).slice(0, -1);
+  return { x: points.map((p) => p.x), y: points.map((p) => p.y), customdata: points.map((p) => [p.id, p.episode]) };
+}
+
+function lineData(rows, path, style) {
+  const data = joined(segmentsOf(thin(pointsOf(rows, path), MAX_POINTS)));
+  return data.x.length > 80 && style.mode === "lines+markers" ? { ...data, mode: "lines" } : data;
+}
+
+const FILLERS = {
+  line: (bind, rows, _, style) => [lineData(rows, bind.path, style)],
+  band(bind, rows) {
+    const points = thin(pointsOf(rows, bind.path), MAX_POINTS, (p) => p.y[1], (p) => p.y[2]);
+    const edge = (segment, item) => segment.map((point) => ({ x: point.x, y: point.y[item] }));
+    return [joined(segmentsOf(points).map((segment) => [...edge(segment, 2), ...edge(segment, 1).reverse()]))];
+  },
+  dots(bind, rows) {
+    const points = [];
+    for (const row of rows) valueAt(row, bind.path).forEach((y, episode) => points.push({ x: row.step, y, id: row.id, episode }));
+    return [joined([thin(points, MAX_DOTS)])];
+  },
+  features(bind, rows, { feature }, style) {
+    const shown = feature == null ? [...bind.names.keys()].slice(0, MAX_LINES) : [feature];
+    return shown.map((index) => ({
+      ...lineData(rows, [...bind.path, index], style),
+      name: bind.names[index],
+      line: { color: bind.colours[index % bind.colours.length], width: 1.5 },
+    }));
+  },
+  matrix(bind, rows) {
+    const byStep = new Map((segmentsOf(pointsOf(rows, bind.path)).at(-1) ?? []).map((point) => [point.x, point]));
+    const largest = (point) => (point.largest ??= Math.max(...point.y.map(Math.abs)));
+    const points = thin([...byStep.values()], MAX_COLUMNS, largest);
+    // At least one scale either way, so that a tiny drift looks tiny.
+    const limit = Math.max(1, ...points.map(largest));
+    return [{ x: points.map((p) => p.x), z: points.map((p) => p.y), zmin: -limit, zmax: limit }];
+  },
+  fields(bind, _, { row }, style) {
+    const data = {};
+    for (const [attribute, path] of Object.entries(bind.fields)) {
+      const [outer, inner] = attribute.split(".");
+      data[outer] = inner ? { ...style[outer], [inner]: valueAt(row, path) } : valueAt(row, path);
+    }
+    return [data];
+  },
+  live(bind, _, { progress }) {
+    const values = progress?.[bind.path[0]] ?? [];
+    return [{ x: values.map(() => progress.step), y: values }];
+  },
+};
+
+// Zooming in brings back the detail, because only the rows in view, and their neighbours, are thinned.
+function inView(rows, range) {
+  if (!range || rows.length <= MAX_DOTS / 40) return rows;
+  const inside = (row) => row && row.step >= range[0] && row.step <= range[1];
+  const spans = (a, b) => a && b && a.step <= range[0] && b.step >= range[1];
+  return rows.filter((row, i) => inside(row) || inside(rows[i - 1]) || inside(rows[i + 1]) || spans(row, rows[i + 1]) || spans(rows[i - 1], row));
+}
+
+export function bindTraces(figure, store, context) {
+  const curve = store?.curve ?? [];
+  const current = curve.at(-1)?.segment;
+  const rows = inView(curve, context.range);
+  const choices = {
+    current: () => rows.filter((row) => row.segment === current),
+    earlier: () => rows.filter((row) => row.segment !== current),
+    best: () => [store.byId.get(store.run.best)].filter(Boolean),
+  };
+  return figure.traces.flatMap(({ bind, ...style }) => {
+    if (!bind) return [style];
+    const filled = FILLERS[bind.kind](bind, choices[bind.rows]?.() ?? rows, context, style);
+    return filled.filter((data) => data.x?.length || data.y?.length).map((data) => ({ ...structuredClone(style), ...data }));
+  });
+}

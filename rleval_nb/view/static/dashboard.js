@@ -1,0 +1,155 @@
+// The live view: header, buttons, tabs and messages.
+import { curvesView } from "./curves.js";
+import { formatNumber, h, refill } from "./dom.js";
+import { episodesView } from "./episodes.js";
+import { normalizerViews } from "./normalizers.js";
+import { Plots } from "./plot.js";
+
+const TABS = { overview: "Overview", episodes: "Episodes", normalizers: "Normalisers" };
+const STATES = { idle: "Idle", evaluating: "Evaluating", confirming: "Confirming", replaying: "Replaying", following: "Stored run", ended: "View only" };
+
+function message(kind, label, text, traceback) {
+  const content = [h("b", {}, label), " ", text];
+  if (!traceback) return h("p", { class: `rl-message rl-${kind}` }, content);
+  return h("details", { class: `rl-message rl-${kind}` }, h("summary", {}, content), h("pre", {}, traceback));
+}
+
+function messagesView(store, commands) {
+  const [trouble, findings] = [h("div", { class: "rl-messages", role: "log" }), h("div", { class: "rl-messages" })];
+
+  function update() {
+    const notices = [...store.status.notices, commands.lastError].filter(Boolean);
+    refill(trouble, [store.run.failures, notices], () => {
+      const failures = store.failures.map((each) => message("failure", `Failed at step ${formatNumber(each.step)}`, each.message, each.traceback)).reverse();
+      const older = store.run.failures - 1;
+      return [
+        notices.map((notice) => message("warning", "Warning", notice.message, notice.traceback)),
+        failures[0],
+        older > 0 && h("details", { class: "rl-fold" }, h("summary", {}, `${older} earlier failure${older > 1 ? "s" : ""}`), failures.slice(1)),
+      ];
+    });
+    const { warnings = [], notes = [] } = store.selected?.about ?? {};
+    const label = store.ui.selected == null ? "Warning" : `Warning for #${store.ui.selected}`;
+    refill(findings, [warnings, notes, label, store.run.advice], () => [
+      warnings.map((text) => message("warning", label, text)),
+      store.run.advice && message("note", "Tip", store.run.advice),
+      notes.length > 0 && h("details", { class: "rl-fold" }, h("summary", {}, `${notes.length} note${notes.length > 1 ? "s" : ""}`), notes.map((text) => message("note", "Note", text))),
+    ]);
+  }
+
+  return { element: h("div", {}, trouble, findings), update };
+}
+
+function headerView(store, commands) {
+  const name = h("h2");
+  const state = h("span", { class: "rl-state", role: "status" });
+  const bar = h("progress", { max: 1, value: 0, "aria-label": "Episodes finished" });
+  const tiles = h("div", { class: "rl-tiles" });
+  const buttons = [
+    ["evaluate", "Evaluate now", () => true, "rl-primary"],
+    ["cancel", "Cancel", () => store.status.state !== "idle" || store.status.clickWaits],
+    ["confirm", "Confirm best", () => store.run.best != null],
+    ["export", "Export report", () => true],
+  ].map(([command, label, isEnabled, kind]) => {
+    // aria-disabled, because a disabled button would drop the keyboard's focus.
+    const element = h("button", { class: kind, "data-command": command, onclick: () => isEnabled() && commands.send(command) }, label);
+    return { command, label, isEnabled, element };
+  });
+  buttons[2].element.title = "Score the best snapshot again on fresh seeds";
+
+  function update() {
+    const { status, run } = store;
+    const { progress } = status;
+    name.textContent = run.name;
+    state.dataset.state = status.state;
+    const counts = progress ? ` ${progress.done} / ${progress.total} episodes` : "";
+    state.textContent = STATES[status.state] + counts + (status.queued ? `, ${status.queued} waiting` : "");
+    bar.value = progress ? progress.done / progress.total : 0;
+    for (const { command, label, isEnabled, element } of buttons) {
+      const waits = commands.isUnanswered(command) || (command === "evaluate" && status.clickWaits);
+      element.textContent = waits ? `${label}: waiting for the cell…` : label;
+      element.hidden = command !== "export" && !status.canEvaluate;
+      element.setAttribute("aria-disabled", String(!isEnabled()));
+    }
+    refill(tiles, run.tiles, () =>
+      run.tiles.map((tile) => h("div", { class: "rl-tile" }, h("span", {}, tile.label), h("strong", {}, tile.value), tile.details.map((line) => h("small", {}, line)))),
+    );
+  }
+
+  const actions = h("span", { class: "rl-actions" }, buttons.map((button) => button.element));
+  return { element: h("div", {}, h("header", { class: "rl-header" }, name, state, actions), bar, tiles), update };
+}
+
+function tabsView(store) {
+  const names = Object.keys(TABS);
+  const tabs = names.map((tab) => h("button", { role: "tab", onclick: () => store.choose({ tab }) }, TABS[tab]));
+
+  function onkeydown(event) {
+    const move = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+    if (!move) return;
+    const index = (names.indexOf(store.ui.tab) + move + names.length) % names.length;
+    tabs[index].focus();
+    store.choose({ tab: names[index] });
+  }
+
+  function update() {
+    tabs.forEach((tab, index) => {
+      tab.setAttribute("aria-selected", String(names[index] === store.ui.tab));
+      tab.tabIndex = names[index] === store.ui.tab ? 0 : -1;
+    });
+  }
+
+  return { element: h("div", { class: "rl-tabs", role: "tablist", onkeydown }, tabs), update };
+}
+
+// Returns the function that takes the view down again.
+export function mountDashboard(parent, store, commands, Plotly) {
+  const plots = new Plots(Plotly, store);
+  const [header, tabs, messages] = [headerView(store, commands), tabsView(store), messagesView(store, commands)];
+  const views = {
+    overview: [curvesView(store, plots, (selected) => store.choose({ selected, episode: null, tab: "episodes" })), normalizerViews(store, plots, false)],
+    episodes: [episodesView(store, plots, commands)],
+    normalizers: [normalizerViews(store, plots, true)],
+  };
+  const panels = Object.entries(views).map(([tab, parts]) => ({ tab, parts, element: h("div", { role: "tabpanel", "aria-label": TABS[tab] }, parts.map((part) => part.element)) }));
+  const hint = h("p");
+  const empty = h("div", { class: "rl-empty" }, h("h3", {}, "No evaluations yet"), hint);
+  const body = h("div", {}, tabs.element, panels.map((panel) => panel.element));
+  // The attribute keeps JupyterLab's shortcuts from taking the keys.
+  const root = h("div", { class: "rl rl-live", "data-lm-suppress-shortcuts": "true" }, header.element, empty, body, messages.element);
+  parent.append(root);
+
+  let frame = null;
+  function update() {
+    frame = null;
+    const hasData = store.curve.length > 0 || store.status.progress?.returns.length > 0;
+    [empty.hidden, body.hidden] = [hasData, !hasData];
+    refill(hint, store.status.canEvaluate, () =>
+      store.status.canEvaluate
+        ? ["Press the button above, even while a cell is training. Or pass ", h("code", {}, "every="), " and call ", h("code", {}, "evaluator.tick(step)"), " in your loop."]
+        : "Results appear here as they are written.",
+    );
+    for (const view of [header, tabs, messages]) view.update();
+    for (const { tab, parts, element } of panels) {
+      element.hidden = tab !== store.ui.tab;
+      if (hasData && !element.hidden) for (const part of parts) part.update();
+    }
+    plots.redraw();
+  }
+
+  const schedule = () => (frame ??= requestAnimationFrame(update));
+  const theme = new MutationObserver(schedule);
+  theme.observe(document.body, { attributes: true });
+  // JupyterLab swaps the stylesheet some time after it changes the attribute.
+  root.addEventListener("transitionend", (event) => event.target === root && schedule());
+  store.listeners.add(schedule);
+  update();
+
+  return () => {
+    cancelAnimationFrame(frame);
+    theme.disconnect();
+    store.listeners.delete(schedule);
+    plots.dispose();
+    root.remove();
+  };
+}

@@ -1,0 +1,46 @@
+// Small helpers. Text only ever enters the page as text nodes.
+
+export function h(tag, attributes = {}, ...children) {
+  const element = document.createElement(tag);
+  if (tag === "button") element.type = "button";
+  for (const [name, value] of Object.entries(attributes)) {
+    if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
+    else if (value !== false && value != null) element.setAttribute(name, value);
+  }
+  element.append(...children.flat().filter((child) => child != null && child !== false));
+  return element;
+}
+
+const drawnFrom = new WeakMap();
+
+// Rebuilds the children only when `inputs` have changed, so that focus and open details survive updates.
+export function refill(element, inputs, build) {
+  const key = JSON.stringify(inputs);
+  if (drawnFrom.get(element) === key) return;
+  drawnFrom.set(element, key);
+  const focused = element.contains(document.activeElement) && document.activeElement.dataset.key;
+  element.replaceChildren(...[build()].flat(2).filter(Boolean));
+  if (focused) element.querySelector(`[data-key="${focused}"]`)?.focus();
+}
+
+export function formatNumber(value) {
+  if (value == null) return "–";
+  return value.toLocaleString("en-US", Math.abs(value) >= 1e4 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 5 });
+}
+
+export function gunzip(bytes) {
+  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip")));
+}
+
+export function fromBase64(text) {
+  const binary = atob(text);
+  const bytes = new Uint8Array(binary.length);
+  for (let index = 0; index < binary.length; index++) bytes[index] = binary.charCodeAt(index);
+  return bytes;
+}
+
+export function download(name, extension, blob) {
+  const href = URL.createObjectURL(blob);
+  h("a", { href, download: `${name.replace(/[^\p{L}\p{N}_-]+/gu, "-").replace(/^-|-$/g, "") || "run"}${extension}` }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}

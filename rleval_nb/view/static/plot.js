@@ -1,0 +1,126 @@
+// One figure on the page. It draws only while it can be seen, and keeps its zoom.
+import { bindTraces } from "./bind.js";
+import { h } from "./dom.js";
+
+const PLOT_CONFIG = {
+  displaylogo: false,
+  showSendToCloud: false,
+  modeBarButtonsToRemove: ["select2d", "lasso2d", "autoScale2d", "zoomIn2d", "zoomOut2d"],
+};
+
+function themed(layout, element, zoom) {
+  const style = getComputedStyle(element);
+  const [text, muted, surface] = ["text", "muted", "surface"].map((name) => style.getPropertyValue(`--rl-${name}`).trim());
+  const axis = (name) => ({
+    gridcolor: "rgba(128, 133, 144, 0.18)",
+    zerolinecolor: "rgba(128, 133, 144, 0.45)",
+    automargin: true,
+    ...layout[name],
+    title: { ...layout[name].title, standoff: 6 },
+    ...(zoom[name] && { range: [...zoom[name]], autorange: false }),
+  });
+  return {
+    ...structuredClone(layout),
+    width: element.clientWidth,
+    height: element.clientHeight,
+    margin: { l: 44, r: 14, t: layout.showlegend ? 26 : 8, b: 36 },
+    paper_bgcolor: "rgba(0, 0, 0, 0)",
+    plot_bgcolor: "rgba(0, 0, 0, 0)",
+    font: { family: style.fontFamily, size: 11, color: muted },
+    hoverlabel: { bgcolor: surface, font: { color: text }, namelength: 40 },
+    modebar: { bgcolor: "rgba(0, 0, 0, 0)", color: muted, activecolor: text },
+    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: "normal", uirevision: "kept" },
+    hovermode: "closest",
+    xaxis: axis("xaxis"),
+    yaxis: axis("yaxis"),
+  };
+}
+
+export class Plot {
+  // `zoom` outlives the plot, so that a view that is drawn again looks the same.
+  constructor(Plotly, { name, size = "", zoom = {}, onClick }) {
+    Object.assign(this, { Plotly, zoom, onClick });
+    this.caption = h("figcaption");
+    this.area = h("div", { class: "rl-plot" });
+    this.element = h("figure", { class: `rl-figure ${size}`, "data-figure": name }, this.caption, this.area);
+    this.observer = new ResizeObserver(() => requestAnimationFrame(() => this.draw()));
+    this.observer.observe(this.area);
+  }
+
+  // `version` says whether anything that the figure shows has changed.
+  show(figure, store, context, version) {
+    Object.assign(this, { figure, store, context, version });
+    this.caption.textContent = figure.title;
+    this.draw();
+  }
+
+  draw() {
+    const { area, figure } = this;
+    if (!figure || !area.clientWidth) return;
+    const key = JSON.stringify([this.version, area.clientWidth, getComputedStyle(area).color, this.zoom]);
+    if (key === this.drawn) return;
+    const isFirst = !this.drawn;
+    this.drawn = key;
+    const traces = bindTraces(figure, this.store, { ...this.context, range: this.zoom.xaxis });
+    const layout = themed(figure.layout, area, this.zoom);
+    const steps = new Set(traces.flatMap((trace) => trace.x ?? []).filter((x) => x != null));
+    if (figure.section !== "episodes" && steps.size && !this.zoom.xaxis && Math.max(...steps) - Math.min(...steps) < 6) {
+      // Steps are whole numbers, which plotly's own ticks ignore over a short range.
+      Object.assign(layout.xaxis, steps.size > 1 ? { dtick: 1 } : { tickvals: [...steps] }, { tickformat: ",d" });
+    }
+    if (this.context.shapes) layout.shapes = [...(layout.shapes ?? []), ...this.context.shapes];
+    this.Plotly.react(area, traces, layout, PLOT_CONFIG);
+    if (isFirst) {
+      area.on("plotly_click", (event) => this.onClick?.(event.points[0]));
+      area.on("plotly_relayout", (changes) => this.noteZoom(changes));
+    }
+  }
+
+  noteZoom(changes) {
+    for (const axis of ["xaxis", "yaxis"]) {
+      if (changes[`${axis}.autorange`]) delete this.zoom[axis];
+      else if (Object.keys(changes).some((name) => name.startsWith(`${axis}.range`))) this.zoom[axis] = [...this.area.layout[axis].range];
+    }
+    requestAnimationFrame(() => this.draw());
+  }
+
+  dispose() {
+    this.observer.disconnect();
+    this.figure = null;
+    this.Plotly.purge(this.area);
+  }
+}
+
+// The plots of one view, by name.
+export class Plots {
+  constructor(Plotly, store) {
+    Object.assign(this, { Plotly, store, plots: new Map() });
+  }
+
+  // Returns the figure's element, up to date. `place` tells two uses of one figure apart.
+  element(name, { place = "", size, onClick, context = {}, version = null } = {}) {
+    const { store } = this;
+    const key = place + name;
+    if (!this.plots.has(key)) {
+      const zoom = (store.ui.zoom[key] ??= {});
+      this.plots.set(key, new Plot(this.Plotly, { name, size, zoom, onClick }));
+    }
+    const plot = this.plots.get(key);
+    plot.show(store.figures[name], store, context, [store.dataVersion, version]);
+    return plot.element;
+  }
+
+  redraw() {
+    for (const plot of this.plots.values()) plot.draw();
+  }
+
+  dispose() {
+    for (const plot of this.plots.values()) plot.dispose();
+  }
+}
+
+// Like replaceChildren, but leaves the elements alone if they are the same.
+export function arrange(parent, children) {
+  const same = parent.children.length === children.length && children.every((child, i) => parent.children[i] === child);
+  if (!same) parent.replaceChildren(...children);
+}

@@ -1,0 +1,64 @@
+// Draws the report's figures with the dashboard's own views, one below the other.
+import { curvesView } from "./curves.js";
+import { download, fromBase64, gunzip, h } from "./dom.js";
+import { episodesView } from "./episodes.js";
+import { normalizerViews } from "./normalizers.js";
+import { Plot, Plots } from "./plot.js";
+import { episodesOf, Store } from "./store.js";
+
+// A spreadsheet would run a cell that starts like a formula.
+function csvText(text) {
+  return `"${(/^\s*[=+\-@]|^[\t\r]/.test(text) ? `'${text}` : text).replaceAll('"', '""')}"`;
+}
+
+function episodesCsv(stores) {
+  const lines = ["run,run_number,evaluation,step,confirms,episode,seed,return,length,ended,success"];
+  stores.forEach((store, index) => {
+    const name = csvText(store.run.name);
+    for (const row of store.rows) {
+      for (const each of episodesOf(row)) lines.push([name, index + 1, row.id, row.step, row.confirms, ...Object.values(each)].join(","));
+    }
+  });
+  return new Blob([lines.join("\r\n"), "\r\n"], { type: "text/csv" });
+}
+
+function mountRun(parent, store) {
+  const plots = new Plots(globalThis.Plotly, store);
+  const episodes = episodesView(store, plots, null);
+  const showEpisodes = (selected) => {
+    store.choose({ selected, episode: null });
+    episodes.element.scrollIntoView({ behavior: "smooth", block: "center" });
+  };
+  const sections = [
+    ["Curves", curvesView(store, plots, showEpisodes)],
+    ["Episodes", episodes],
+    store.normalizers.length > 0 && ["Normalisers", normalizerViews(store, plots, true)],
+  ].filter(Boolean);
+  parent.append(...sections.flatMap(([title, view]) => [h("h2", {}, title), view.element]));
+  const update = () => {
+    for (const [, view] of sections) view.update();
+    plots.redraw();
+  };
+  store.listeners.add(update);
+  const replay = [...store.replays.values()].at(-1);
+  store.choose(replay ? { selected: replay.result, episode: replay.episode } : {});
+  return plots;
+}
+
+const reportData = await gunzip(fromBase64(document.getElementById("data").textContent)).json();
+const stores = reportData.runs.map((update) => {
+  const store = new Store();
+  store.apply(update);
+  return store;
+});
+const drawn = stores.flatMap((store, index) => (store.curve.length ? [mountRun(document.querySelector(`[data-run="${index}"]`), store)] : []));
+if (reportData.groups) {
+  const plot = new Plot(globalThis.Plotly, { name: "runs", size: "rl-tall" });
+  document.getElementById("groups").append(plot.element);
+  plot.show(reportData.groups, null, {}, 0);
+  drawn.push({ redraw: () => plot.draw() });
+}
+for (const query of ["(prefers-color-scheme: dark)", "print"]) {
+  matchMedia(query).addEventListener("change", () => drawn.forEach((each) => each.redraw()));
+}
+document.getElementById("csv").onclick = () => download(document.querySelector("h1").textContent, "-episodes.csv", episodesCsv(stores));

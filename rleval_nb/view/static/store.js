@@ -1,0 +1,65 @@
+// What the page knows about one run. All views of a widget share it.
+
+export class Store {
+  constructor() {
+    this.listeners = new Set();
+    this.status = { state: "idle", notices: [], received: [] };
+    this.ui = { tab: "overview", selected: null, episode: null, features: {}, sort: ["episode", 1], zoom: {} };
+    this.replays = new Map();
+    this.dataVersion = 0;
+    this.clear();
+  }
+
+  clear() {
+    this.rows = [];
+    this.curve = [];
+    this.byId = new Map();
+    this.failures = [];
+  }
+
+  apply(update) {
+    if (update.reset) this.clear();
+    for (const row of update.rows ?? []) {
+      row.about ??= this.rows.at(-1)?.about;
+      this.rows.push(row);
+      this.byId.set(row.id, row);
+      if (row.confirms == null) this.curve.push(row);
+    }
+    this.failures = [...this.failures, ...(update.failures ?? [])].slice(-20);
+    for (const replay of update.replays ?? []) this.addReplay(replay);
+    for (const name of ["run", "figures", "normalizers", "palette", "status"]) this[name] = update[name] ?? this[name];
+    if (update.run) this.dataVersion++;
+    this.changed();
+  }
+
+  addReplay(replay) {
+    this.replays.set(`${replay.result}/${replay.episode}`, replay);
+  }
+
+  get selected() {
+    return this.byId.get(this.ui.selected) ?? this.curve.at(-1);
+  }
+
+  choose(changes) {
+    Object.assign(this.ui, changes);
+    this.changed();
+  }
+
+  changed() {
+    for (const listener of this.listeners) listener();
+  }
+}
+
+const ENDINGS = ["ended", "terminated", "truncated", "terminated at the cap"];
+const SUCCESSES = ["no", "on the way", "at the end", "at the end"];
+
+export function episodesOf(row) {
+  return row.returns.map((total, episode) => ({
+    episode,
+    seed: Array.isArray(row.seeds) ? row.seeds[episode] : row.seeds + episode,
+    return: total,
+    length: row.lengths[episode],
+    ending: ENDINGS[row.ends[episode]],
+    success: row.successes ? SUCCESSES[row.successes[episode]] : "not measured",
+  }));
+}

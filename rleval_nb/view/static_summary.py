@@ -1,0 +1,73 @@
+"""A run as output that needs no script: for saved notebooks, nbconvert and GitHub."""
+
+import base64
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+from rleval_nb.records import Evaluation
+from rleval_nb.run.history import History
+from rleval_nb.view import assets, summary
+from rleval_nb.view.figures import BLUE, GREY
+
+_WIDTH, _HEIGHT = 680, 240
+_LEFT, _RIGHT, _TOP, _BOTTOM = 64, 24, 12, 42
+_MAX_POINTS = 400
+
+
+def thinned(evaluations: Sequence[Evaluation], limit: int) -> list[Evaluation]:
+    """At most about ``limit`` evaluations: the ends, and the lowest and highest of each stretch."""
+    if len(evaluations) <= limit:
+        return list(evaluations)
+    size = -(-2 * len(evaluations) // limit)
+    stretches = (evaluations[start : start + size] for start in range(0, len(evaluations), size))
+    kept = {pick(stretch, key=lambda each: each.mean) for stretch in stretches for pick in (min, max)}
+    return sorted(kept | {evaluations[0], evaluations[-1]}, key=lambda each: each.id)
+
+
+def _curve(history: History, evaluations: list[Evaluation]) -> str:
+    bounds = {each: each.interval or (each.mean, each.mean) for each in evaluations}
+    first, last = min(each.step for each in evaluations), max(each.step for each in evaluations)
+    low, high = min(b[0] for b in bounds.values()), max(b[1] for b in bounds.values())
+
+    def x(step: float) -> float:
+        return round(_LEFT + (_WIDTH - _LEFT - _RIGHT) * ((step - first) / (last - first) if last > first else 0.5), 1)
+
+    def y(value: float) -> float:
+        return round(_TOP + (_HEIGHT - _TOP - _BOTTOM) * ((high - value) / (high - low) if high > low else 0.5), 1)
+
+    segments = []
+    for segment, group in groupby(evaluations, lambda each: each.segment):
+        members = list(group)
+        outline = [(e, bounds[e][1]) for e in members] + [(e, bounds[e][0]) for e in members[::-1]]
+        segments.append(
+            {
+                "colour": BLUE if segment == evaluations[-1].segment else GREY,
+                "points": [(x(each.step), y(each.mean)) for each in members],
+                "band": " ".join(f"{x(each.step)},{y(value)}" for each, value in outline),
+            }
+        )
+    return assets.template("curve.svg").render(
+        width=_WIDTH,
+        height=_HEIGHT,
+        left=_LEFT,
+        right=_WIDTH - _RIGHT,
+        segments=segments,
+        x_ticks=[(x(step), f"{step:,}") for step in sorted({first + (last - first) * i // 4 for i in range(5)})],
+        y_ticks=[(y(value), summary.number(value)) for value in sorted({low + (high - low) * i / 4 for i in range(5)})],
+        axis=summary.axis_name(history),
+    )
+
+
+def bundle(history: History, caption: str) -> dict[str, Any]:
+    evaluations = thinned([each for each in list(history.evaluations) if each.confirms is None], _MAX_POINTS)
+    curve = _curve(history, evaluations) if evaluations else None
+    page = assets.template("summary.html").render(
+        name=history.name,
+        caption=f"{summary.count_of(len(history.evaluations), 'evaluation')}. {caption}",
+        tiles=summary.tiles(history)[:-1],
+        curve=curve and base64.b64encode(curve.encode()).decode(),
+        warnings=history.latest.warnings if history.latest else (),
+        failures=history.failures[-3:],
+    )
+    return {"text/html": page, "text/plain": summary.as_text(history), **({"image/svg+xml": curve} if curve else {})}

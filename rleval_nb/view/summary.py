@@ -1,0 +1,136 @@
+"""The headline figures of a run, in words. The dashboard, the report and the fallbacks all use them."""
+
+from collections.abc import Mapping
+from typing import Any, TypedDict
+
+from rleval_nb import stats
+from rleval_nb.comparison import Comparison, compare_evaluations
+from rleval_nb.records import Evaluation
+from rleval_nb.run.history import History
+
+BUSY_SHARE = 0.3
+_COST_WINDOW = 6
+
+
+class Tile(TypedDict):
+    label: str
+    value: str
+    details: list[str]
+
+
+def number(value: float, sign: str = "") -> str:
+    if value != 0 and not 1e-3 <= abs(value) < 1e9:
+        return f"{value:{sign}.3g}"
+    decimals = 0 if abs(value) >= 1e4 else 1 if abs(value) >= 10 else 2 if abs(value) >= 1 or not value else 3
+    return f"{value:{sign},.{decimals}f}"
+
+
+def interval_text(interval: stats.Interval | None) -> str:
+    return "no interval" if interval is None else f"{number(interval[0])} to {number(interval[1])}"
+
+
+def _interval_line(interval: stats.Interval | None) -> str:
+    return "one episode: no interval" if interval is None else f"95%: {interval_text(interval)}"
+
+
+def axis_name(history: History) -> str:
+    return "evaluation" if history.latest is None or history.latest.counted else "training step"
+
+
+def where(evaluation: Evaluation) -> str:
+    return f"{'evaluation' if evaluation.counted else 'step'} {evaluation.step:,}"
+
+
+def _score(label: str, evaluation: Evaluation, detail: str | None = None) -> Tile:
+    details = [_interval_line(evaluation.interval), detail or where(evaluation)]
+    return {"label": label, "value": number(evaluation.mean), "details": details}
+
+
+def comparison_text(comparison: Comparison) -> str:
+    return f"{comparison.verdict} ({'paired' if comparison.paired else 'unpaired'})"
+
+
+def _success(evaluation: Evaluation) -> Tile:
+    if not evaluation.measures_success:
+        return {"label": "Success", "value": "–", "details": ["not measured"]}
+    ever, at_end = evaluation.episodes["succeeded"], evaluation.episodes["succeeded_at_end"]
+    low, high = stats.wilson_interval(ever)
+    details = [f"95%: {low:.0%} to {high:.0%}", f"{stats.mean(at_end):.0%} at the end"]
+    return {"label": "Success", "value": f"{stats.mean(ever):.0%}", "details": details}
+
+
+def busy_share(history: History) -> float | None:
+    """The share of recent time in which background evaluations ran."""
+    recent = history.evaluations[-_COST_WINDOW:]
+    if len(recent) < _COST_WINDOW or any(each.provenance.get("request", "call") == "call" for each in recent):
+        return None
+    span = recent[-1].time - recent[0].time
+    return min(1.0, sum(each.seconds for each in recent[1:]) / span) if span > 0 else None
+
+
+def advice(history: History) -> str | None:
+    share, latest = busy_share(history), history.latest
+    if share is None or share < BUSY_SHARE or latest is None or latest.provenance.get("backend") != "thread":
+        return None
+    return (
+        f"Evaluation is busy {share:.0%} of the time, on a thread that shares the interpreter with training. "
+        "Use backend='process', or evaluate less often."
+    )
+
+
+def _cost(history: History, latest: Evaluation) -> Tile:
+    details = [f"{latest.provenance.get('path')} path, {latest.provenance.get('backend')}"]
+    if (share := busy_share(history)) is not None:
+        details.append(f"busy {share:.0%} of the time")
+    value = f"{latest.seconds:.2f} s" if latest.seconds < 10 else f"{latest.seconds:,.0f} s"
+    return {"label": "Cost per evaluation", "value": value, "details": details}
+
+
+def tiles(history: History, latest_label: str = "Latest") -> list[Tile]:
+    latest, best = history.latest, history.best
+    if latest is None:
+        return []
+    found = [_score(latest_label, latest)]
+    if best is not None:
+        found.append(_score("Best so far" if latest_label == "Latest" else "Best", best))
+    confirmations = history.confirmations.copy()
+    if confirmation := (best and confirmations.get(best.id)) or max(
+        confirmations.values(), key=lambda e: e.id, default=None
+    ):
+        chosen = history.by_id[confirmation.confirms or 0]
+        tile = _score("Confirmed", confirmation, f"{len(confirmation.episodes)} fresh episodes")
+        if chosen is not best:
+            tile["details"].append(f"{where(chosen)}, selected at {number(chosen.mean)}")
+        found.append(tile)
+    if (baseline := history.baseline) is not None and baseline is not latest:
+        comparison = compare_evaluations(latest, baseline)
+        details = [_interval_line(comparison.interval), comparison_text(comparison)]
+        found.append(
+            {"label": f"Against {where(baseline)}", "value": number(comparison.difference, "+"), "details": details}
+        )
+    return [*found, _success(latest), _cost(history, latest)]
+
+
+def describe(mapping: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Settings or provenance as label and text."""
+    return [
+        (name.replace("_", " "), ", ".join(map(str, value)) if isinstance(value, list) else str(value))
+        for name, value in mapping.items()
+        if value is not None
+    ]
+
+
+def count_of(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def as_text(history: History, state: str | None = None) -> str:
+    counts = [count_of(len(history.evaluations), "evaluation")]
+    if history.failures:
+        counts.append(count_of(len(history.failures), "failure"))
+    lines = [f"{'Evaluator' if state else 'Run'} {history.name!r}: {', '.join([*counts, *filter(None, [state])])}"]
+    for tile in tiles(history)[:-1]:
+        lines.append(f"  {tile['label']}: {tile['value']} ({'; '.join(tile['details'])})")
+    if history.latest is not None and history.latest.warnings:
+        lines.append(f"  {count_of(len(history.latest.warnings), 'warning')}: see run.latest.warnings")
+    return "\n".join(line.replace("– (not measured)", "not measured") for line in lines)
