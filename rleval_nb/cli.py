@@ -1,0 +1,94 @@
+"""The rleval command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+
+from rleval_nb.errors import EvaluationError, StoreError
+
+
+def _printable(text: str) -> str:
+    """A stored name must not be able to send escape sequences to the terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def _show(arguments: argparse.Namespace) -> int:
+    from rleval_nb.run.run import load_run
+    from rleval_nb.view.summary import interval_text, number
+
+    table = [
+        ["folder", "name", "evaluations", "step", "final", "95% interval", "best", "at step", "confirmed", "failures"]
+    ]
+    for folder in arguments.runs:
+        history = load_run(folder)._history
+        latest, best = history.latest, history.best
+        confirmed = history.confirmations.get(best.id) if best else None
+        table.append(
+            [
+                _printable(str(folder)),
+                _printable(history.name),
+                str(len(history.evaluations)),
+                *([f"{latest.step:,}", number(latest.mean), interval_text(latest.interval)] if latest else "---"),
+                *([number(best.mean), f"{best.step:,}"] if best else "--"),
+                number(confirmed.mean) if confirmed else "-",
+                str(len(history.failures)),
+            ]
+        )
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for row in table:
+        print(
+            "  ".join(
+                cell.ljust(w) if i < 2 else cell.rjust(w) for i, (cell, w) in enumerate(zip(row, widths, strict=True))
+            )
+        )
+    return 0
+
+
+def _report(arguments: argparse.Namespace) -> int:
+    from rleval_nb.run.run import load_run
+    from rleval_nb.view.report import report
+
+    print(f"Wrote {report([load_run(folder) for folder in arguments.runs], arguments.output)}")
+    return 0
+
+
+def _demo(arguments: argparse.Namespace) -> int:
+    from rleval_nb import demo
+
+    return demo.train(arguments.out) if arguments.headless else demo.open_in_lab(arguments.out)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="rleval", description="Read stored evaluation runs, or try the demo.")
+    parser.add_argument("--version", action="version", version=metadata.version("rleval-nb"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    show = commands.add_parser("show", help="print a summary table of stored runs")
+    show.set_defaults(command=_show)
+    report = commands.add_parser("report", help="write one HTML report for stored runs")
+    report.set_defaults(command=_report)
+    report.add_argument(
+        "-o", "--output", type=Path, default=Path("report.html"), metavar="FILE", help="default: report.html"
+    )
+    for command in (show, report):
+        command.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="a folder that was given as run_dir")
+
+    demo = commands.add_parser("demo", help="open a copy of the quickstart notebook in JupyterLab")
+    demo.set_defaults(command=_demo)
+    demo.add_argument("--headless", action="store_true", help="train without a browser and write DIR/report.html")
+    demo.add_argument("--out", type=Path, default=Path("rleval-demo"), metavar="DIR", help="default: rleval-demo")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0 on success, 1 if a run or a file is at fault, and 130 on an interrupt. Bad usage exits with 2."""
+    arguments = _parser().parse_args(argv)
+    try:
+        return int(arguments.command(arguments))
+    except (OSError, StoreError, EvaluationError) as error:
+        print(f"rleval: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

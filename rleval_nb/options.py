@@ -1,0 +1,170 @@
+"""Checks the evaluator's arguments, and chooses its back end."""
+
+import math
+import numbers
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+import torch
+from tensordict import unravel_key
+from torchrl.envs import ExplorationType
+
+from rleval_nb.adapters import envs
+from rleval_nb.errors import require_extra
+from rleval_nb.records import Key, as_key, key_label, key_parts
+from rleval_nb.rollout.job import Blueprint
+from rleval_nb.workers.base import Worker
+from rleval_nb.workers.pool import PoolWorker, startup_for
+from rleval_nb.workers.process import ProcessTransport
+from rleval_nb.workers.schemes import check_schemes
+from rleval_nb.workers.thread import ThreadWorker
+
+BACKENDS = ("thread", "process", "ray")
+MAX_WIDTH = 32
+
+# These change how a collector moves data, and not what it collects.
+_HARMLESS_COLLECTOR_KWARGS = {
+    *("device", "storing_device", "policy_device", "env_device", "use_buffers", "no_cuda_sync", "trust_policy"),
+    *("compile_policy", "cudagraph_policy", "return_same_td", "num_threads", "num_sub_threads", "cat_results"),
+    *("reset_at_each_iter", "track_policy_version", "set_truncated", "split_trajs"),
+}
+
+
+def whole_number(name: str, value: Any, minimum: int) -> int:
+    number = value.item() if hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1 else value
+    if isinstance(number, bool) or not isinstance(number, numbers.Real):
+        raise TypeError(f"{name} must be a whole number, not {value!r}.")
+    if not math.isfinite(number) or number != math.floor(number) or number < minimum:
+        raise ValueError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+    return int(number)  # type: ignore[call-overload]
+
+
+def optional_number(name: str, value: Any, minimum: int) -> int | None:
+    return None if value is None else whole_number(name, value, minimum)
+
+
+def one_of(name: str, value: Any, choices: Sequence[str]) -> str:
+    if value not in choices:
+        raise ValueError(f"Unknown {name} {value!r}. Choose from {', '.join(map(repr, choices))}.")
+    return str(value)
+
+
+def check_callables(**functions: Any) -> None:
+    for name, function in functions.items():
+        if function is not None and not callable(function):
+            raise TypeError(f"{name} must be callable, and a {type(function).__name__} is not.")
+
+
+def exploration_name(value: Any) -> str:
+    name = getattr(value, "value", value)
+    return one_of(
+        "exploration_type", name.lower() if isinstance(name, str) else name, [e.value for e in ExplorationType]
+    )
+
+
+def next_key(name: str, key: Any) -> Key:
+    """The key inside a step's ``next`` entry."""
+    try:
+        parts = key_parts(unravel_key(key))
+    except Exception:
+        parts = ()
+    if not parts:
+        raise TypeError(f"{name} must be a string or a tuple of strings, not {key!r}.")
+    return as_key(parts[1:] if parts[0] == "next" and len(parts) > 1 else parts)
+
+
+def next_keys(name: str, value: Any, default: str) -> tuple[Key, ...] | None:
+    """None for the default, which stands for the env's own entries wherever they are nested."""
+    keys = tuple(next_key(name, key) for key in (value if isinstance(value, list) else [value]))
+    return None if keys in ((default,), ()) else keys
+
+
+def checked_env(env: Any, backend: str) -> Any:
+    """A Gymnasium id becomes its spec, so that a worker needs no registration of its own."""
+    if isinstance(env, str):
+        try:
+            return gym.spec(env)
+        except gym.error.Error as error:
+            if ":" not in env and not any(known.startswith(f"{env}-v") for known in gym.registry):
+                raise ValueError(f"env={env!r} is not a registered Gymnasium id. {error}") from None
+    elif isinstance(env, envs.ENV_TYPES):
+        if backend != "thread":
+            raise ValueError(
+                f"An env instance cannot be sent to backend={backend!r}. Pass a function that builds the env."
+            )
+    elif not callable(env):
+        raise TypeError(
+            f"env must be a function that builds an env, a Gymnasium id or an env, not {type(env).__name__}."
+        )
+    return env
+
+
+def check_feature_names(names: Any) -> dict[str, tuple[str, ...]]:
+    """By the key's label. A plain list is for 'observation'."""
+    by_key = names if isinstance(names, Mapping) else {} if names is None else {"observation": names}
+    if any(isinstance(each, str) or not hasattr(each, "__len__") for each in by_key.values()):
+        raise TypeError("feature_names must map each key to a list of names, as in {'observation': ['x', 'v']}.")
+    return {key_label(next_key("feature_names", key)): tuple(map(str, each)) for key, each in by_key.items()}
+
+
+def warn_about_collector(collector_cls: Any, collector_kwargs: Any, episode_sampling: str | None) -> None:
+    """TorchRL's evaluator takes these. There is no collector here, so say where that matters."""
+    if episode_sampling is not None:
+        one_of("episode_sampling", episode_sampling, ("first_done", "per_env"))
+    texts = []
+    if episode_sampling == "first_done":
+        texts.append("episode_sampling='first_done' is ignored: it favours short episodes. They are chosen beforehand.")
+    if ignored := sorted(set(collector_kwargs or ()) - _HARMLESS_COLLECTOR_KWARGS):
+        texts.append(f"collector_kwargs {ignored} are ignored, though they could change TorchRL's result.")
+    if collector_cls is not None and not getattr(collector_cls, "__module__", "torchrl").startswith("torchrl"):
+        texts.append(f"collector_cls={collector_cls.__name__} is ignored, though it could change TorchRL's result.")
+    for text in texts:
+        warnings.warn(text, stacklevel=3)
+
+
+def default_width(episodes: int) -> int:
+    """Rounds of equal size, of at most MAX_WIDTH."""
+    return math.ceil(episodes / math.ceil(episodes / MAX_WIDTH))
+
+
+def device_name(device: Any) -> str | None:
+    return None if device is None else str(torch.device(device))
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    workers: int
+    schemes: Mapping[str, Any] | None
+    init_fn: Callable[[], None] | None
+    ray_options: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        if self.schemes:
+            check_schemes(self.schemes)
+            if self.name == "ray":
+                raise ValueError("weight_sync_schemes need backend='process'. Ray carries the weights itself.")
+        if self.name == "thread" and self.workers > 1:
+            raise ValueError("num_workers above 1 needs backend='process' or backend='ray'.")
+        if self.name == "process" and os.name != "posix":
+            raise ValueError("backend='process' needs Linux or macOS. Use backend='thread' or backend='ray'.")
+
+    @property
+    def idle_seconds(self) -> float:
+        return 120 if self.name == "thread" else 900
+
+    def worker_factory(self, blueprint: Blueprint, is_training_env: Callable[[Any], bool]) -> Callable[[], Worker]:
+        if self.name == "thread":
+            return lambda: ThreadWorker(blueprint, self.init_fn, is_training_env)
+        startup = startup_for(blueprint, self.init_fn)
+        if self.name == "process":
+            return lambda: PoolWorker(ProcessTransport(startup, self.schemes), self.workers)
+        require_extra("ray", "ray", "backend='ray'")
+        from rleval_nb.workers.ray import RayTransport, ensure_cluster
+
+        ensure_cluster()
+        return lambda: PoolWorker(RayTransport(startup, self.ray_options), self.workers)
