@@ -67,7 +67,7 @@ def _scale_findings(normalizer: Normalizer, early: bool) -> Iterator[Finding]:
                 f"{features(normalizer, ratio > BIAS_NOTE)}: the applied scale is up to {worst:.1f} times the "
                 "data's own, so the policy barely sees these values vary. VecNormV2 has this bias until it "
                 "has seen a few times 1 / (1 - decay) samples; decay=1.0 avoids it.",
-                quiet=bool(worst <= BIAS_WARNING),
+                quiet=early or bool(worst <= BIAS_WARNING),
             )
 
 

@@ -26,8 +26,11 @@ class Replay:
         require_extra("av", "video", "Decoding a replay")
         import av
 
+        # PyAV's own converter lives on with its threads, and hangs any process that another thread forks.
+        convert = av.video.reformatter.VideoReformatter().reformat
         with av.open(io.BytesIO(self.video)) as container:
-            return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+            container.streams.video[0].thread_count = 1
+            return np.stack([convert(frame, format="rgb24").to_ndarray() for frame in container.decode(video=0)])
 
     def __repr__(self) -> str:
         recording = self._recording

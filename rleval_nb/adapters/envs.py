@@ -9,9 +9,9 @@ import cloudpickle
 import gymnasium as gym
 import torch
 from torchrl.collectors import Collector, MultiCollector
-from torchrl.envs import Compose, EnvBase, GymWrapper, ParallelEnv, SerialEnv, TransformedEnv
+from torchrl.envs import Compose, EnvBase, GymWrapper, ParallelEnv, SerialEnv, TransformedEnv, VecGymEnvTransform
 
-from rleval_nb.errors import WorkerError, message_of, traceback_of
+from rleval_nb.adapters import pipes
 
 ENV_TYPES = (EnvBase, gym.Env, gym.vector.VectorEnv)
 COLLECTOR_TYPES = (Collector, MultiCollector)
@@ -19,7 +19,6 @@ COLLECTOR_TYPES = (Collector, MultiCollector)
 _LOCAL_CONTAINERS = (SerialEnv, gym.vector.SyncVectorEnv)
 _REMOTE_CONTAINERS = (ParallelEnv, gym.vector.AsyncVectorEnv, MultiCollector)
 CONTAINER_TYPES = _LOCAL_CONTAINERS + _REMOTE_CONTAINERS
-_ENTRY = "_rleval_call"
 
 
 @dataclass(frozen=True)
@@ -120,39 +119,6 @@ def close(env: Any) -> None:
         torch.set_num_threads(threads)
 
 
-def _call(env: Any, _installed: None, payload: bytes) -> bytes:
-    # An exception would end the worker, and tensors would travel as shared memory: hence bytes.
-    try:
-        function, args = pickle.loads(payload)
-        return cloudpickle.dumps((function(env, *args), None))
-    except Exception as error:
-        return pickle.dumps((None, (message_of(error), traceback_of(error))))
-
-
-def _install_entry() -> None:
-    for env_type in ENV_TYPES:
-        setattr(env_type, _ENTRY, _call)
-
-
-class _InstallsEntry:
-    """Workers can only be asked to call a method of their env. Unpickling this gives them ours."""
-
-    def __reduce__(self) -> tuple[Callable[[], None], tuple[()]]:
-        return _install_entry, ()
-
-
-def _ask_workers(core: Any, calls: list[tuple[_InstallsEntry, bytes]]) -> list[bytes]:
-    if isinstance(core, MultiCollector):
-        return list(core.map_fn(f"env.{_ENTRY}", list_of_args=calls))
-    if isinstance(core, ParallelEnv):
-        for channel, call in zip(core.parent_channels, calls, strict=True):
-            channel.send((_ENTRY, (call, {})))
-        return [channel.recv()[1] for channel in core.parent_channels]
-    for pipe, call in zip(core.parent_pipes, calls, strict=True):
-        pipe.send(("_call", (_ENTRY, call, {})))
-    return [pipe.recv()[0] for pipe in core.parent_pipes]
-
-
 def map_workers(stack: Stack, function: Callable[..., Any], *args: Any, each: Sequence[Any] | None = None) -> list[Any]:
     """Calls ``function(env, *args)`` where each env of a container lives. ``each`` adds a last argument.
 
@@ -163,12 +129,7 @@ def map_workers(stack: Stack, function: Callable[..., Any], *args: Any, each: Se
     arguments = [args] * count_workers(stack) if each is None else [(*args, own) for own in each]
     if not stack.is_remote:
         return [function(env, *own) for env, own in zip(local_workers(stack), arguments, strict=True)]
-    calls = [(_InstallsEntry(), cloudpickle.dumps((function, own))) for own in arguments]
-    replies = [pickle.loads(reply) for reply in _ask_workers(stack.core, calls)]
-    for _, error in replies:
-        if error:
-            raise WorkerError(*error)
-    return [value for value, _ in replies]
+    return pipes.call_each(stack.core, function, arguments)
 
 
 def override(target: Any, name: str, replacement: Any) -> None:
@@ -204,6 +165,13 @@ def forget_parents(stack: Stack) -> None:
     for layer in stack.layers:
         if "_parent" in vars(layer.target):
             vars(layer.target)["_parent"] = None
+
+
+def forget_autoresets(stack: Stack) -> None:
+    """VecGymEnvTransform would put observations that it saved at the last step into a full reset."""
+    for layer in stack.layers:
+        if isinstance(layer.target, VecGymEnvTransform):
+            layer.target._memo.clear()
 
 
 def before_step(transform: Any, look: Callable[[Any], None]) -> None:

@@ -66,6 +66,13 @@ def _locked(transform: Any) -> Iterator[None]:
             lock.release()
 
 
+def _env_of(transform: Any) -> Any:
+    try:
+        return transform.container
+    except ValueError:  # it is in a Compose that has no env
+        return None
+
+
 def _copy(tensor: torch.Tensor) -> np.ndarray:
     return as_array(tensor).copy()
 
@@ -165,7 +172,7 @@ class _VecNormV2(Kind):
         return _pick(state, {f: VecNormV2.SEP.join((f, *key_parts(key))) for f in ("loc", "var", "count")})
 
     def batch_dims(self, target: Any) -> int:
-        if target.reduce_batch_dims or target._loc is None or (env := target.container) is None:
+        if target.reduce_batch_dims or target._loc is None or (env := _env_of(target)) is None:
             return 0
         # Statistics that were loaded from elsewhere need not have this env's batch shape.
         batch = tuple(env.batch_size)
@@ -243,7 +250,7 @@ class _VecNorm(Kind):
     def write(self, target: Any, raws: Mapping[Key, Raw], config: Config) -> None:
         with _locked(target):
             store = TensorDict() if target._td is None else target._td.clone()
-            device = getattr(target.container, "device", None)
+            device = getattr(_env_of(target), "device", None)
             for key, raw in raws.items():
                 for field in self._FIELDS:
                     store.set(self._entry(key, field), torch.tensor(raw[field], device=device))
@@ -283,7 +290,7 @@ class _ObservationNorm(Kind):
         return _pick(state, {field: field for field in ("loc", "scale", "standard_normal")})
 
     def write(self, target: Any, raws: Mapping[Key, Raw], config: Config) -> None:
-        device = getattr(target.container, "device", None)
+        device = getattr(_env_of(target), "device", None)
         for field, value in next(iter(raws.values())).items():
             setattr(target, field, torch.tensor(value, device=device))
 

@@ -1,5 +1,6 @@
 """Private parts of torch and tensordict: dispatch modes, compiled and lazy modules, hooks."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -49,6 +50,7 @@ class _Redirect(TorchDispatchMode):
     def __init__(self, generator_for: Callable[[torch.device], torch.Generator]) -> None:
         super().__init__()
         self._generator_for = generator_for
+        self._process = os.getpid()  # a forked worker inherits this mode, but has its generators to itself
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -58,7 +60,7 @@ class _Redirect(TorchDispatchMode):
         kwargs = kwargs or {}
         if operator is torch.ops.aten.native_dropout.default and args[2] is not False:
             return self._dropout(args[0], args[1])
-        if (seedable := _seedable(operator)) is None:
+        if (seedable := _seedable(operator)) is None or os.getpid() != self._process:
             return operator(*args, **kwargs)
         overload, position = seedable
         positional = overload is operator and position < len(args)

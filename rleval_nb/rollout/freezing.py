@@ -36,7 +36,7 @@ def _attached(target: Any, name: str) -> tuple[dict[Any, Any], bool]:
 
 def _freeze_layer(layer: envs.Layer, frozen: Frozen) -> bool:
     target = layer.target
-    if (kind := kind_of(target)) is None:
+    if (kind := kind_of(target)) is None or not kind.keys(target):
         return False
     kind.freeze(target)
     if isinstance(target, Transform) and type(target) not in kind.types:
@@ -54,7 +54,8 @@ def _freeze_layer(layer: envs.Layer, frozen: Frozen) -> bool:
 
 def _remember(tapped: dict[Key, Any], keys: Sequence[Key], output: Any) -> None:
     for key in keys:
-        tapped[key] = output.get(key).clone()
+        if (reward := output.get(key, None)) is not None:  # some transforms step at a reset too
+            tapped[key] = reward.clone()
 
 
 def install(env: Any, path: str, frozen: Frozen) -> set[str]:
@@ -116,6 +117,7 @@ def seed_rows(env: Any, draws: Draws | None, seeds: Sequence[int]) -> None:
     ``draws`` is None in the worker process of a batched env, which has its generators to itself.
     """
     stack = envs.unwrap(env)
+    envs.forget_autoresets(stack)
     if isinstance(stack.core, gym.vector.VectorEnv):
         _seed_next_reset(stack.gym_env, list(seeds) if stack.is_container else seeds[0])
     elif stack.is_container:

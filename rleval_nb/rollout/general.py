@@ -133,12 +133,12 @@ class _TensorDictBatch:
             self._current.set(key, value)
         if kept is not None:
             self._stepped = kept.set("next", following.clone().update(remembered))
-        done = self._flags(following, stage.done_keys["done"])
+        done, terminated, truncated = (self._flags(following, keys) for keys in stage.done_keys.values())
+        done = done | terminated  # SerialEnv leaves "done" unset if its envs do
         if stage.custom_done_keys:
             done = done | every_agent([self._entry(following, key, "done_keys") for key in stage.custom_done_keys])
         rewards = [self._reward(following, key, live) for key in stage.rewards.keys]
         self._check(self._current, self._observed(live, done), stage.observation_keys, "observation")
-        terminated, truncated = (self._flags(following, stage.done_keys[f]) for f in ("terminated", "truncated"))
         return Step(rewards, done, terminated, truncated, self._success(following))
 
     def _observed(self, live: np.ndarray, done: np.ndarray) -> np.ndarray:

@@ -5,7 +5,7 @@ from typing import Any
 
 import gymnasium as gym
 from tensordict import unravel_key
-from torchrl.envs import CatTensors, DTypeCastTransform, RenameTransform, RewardSum, StepCounter, Transform
+from torchrl.envs import CatTensors, DTypeCastTransform, ObservationNorm, RenameTransform, RewardSum, StepCounter, Transform
 
 from rleval_nb.adapters import envs
 from rleval_nb.adapters.normalizers import kind_of
@@ -103,6 +103,9 @@ def describe(env: Any, path: str = "env") -> Layout:
     """Also starts the workers of batched envs."""
     stack = envs.unwrap(env, path)
     envs.start_workers(stack)
+    for layer in stack.layers:
+        if isinstance(layer.target, ObservationNorm) and not layer.target.initialized:
+            envs.replace_value_maps(layer.target, lambda x: x, lambda x: x)  # or reading the specs would raise
     if stack.base is not None:
         env.output_spec  # noqa: B018  (transforms work out their keys when the specs are first read)
     layers = tuple(_describe_layer(layer) for layer in stack.layers)

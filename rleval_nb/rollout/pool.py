@@ -101,6 +101,7 @@ class EnvPool:
             return env
         if id(env) not in self._wrapped:
             wrapped = GymWrapper(env, categorical_action_encoding=True)
+            vars(wrapped)["close"] = lambda **_: None  # or collecting it would close an env that is not its own
             self._wrapped[id(env)] = TransformedEnv(wrapped, DoubleToFloat(), auto_unwrap=False)
         return self._wrapped[id(env)]
 

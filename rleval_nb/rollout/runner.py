@@ -197,6 +197,7 @@ class Runner:
             for episode in play(batch, this_round, job.seed, rules):
                 episodes.append(episode)
                 on_episode(episode.index, episode.total, episode.length)
+        episodes.sort(key=lambda episode: episode.index)
 
         if blueprint.dump_video and job.share[0] == 0 and job.replay is None:
             for recorder in _recorders(pool.first):

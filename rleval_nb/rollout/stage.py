@@ -76,8 +76,8 @@ class Stage:
     plain_inputs: list[Key] = field(init=False)
 
     def __post_init__(self) -> None:
-        plain = not self.actor.takes_tensordict
-        self.plain_inputs = _plain_inputs(self.actor, self.entries.observations) if plain else []
+        offered = [key for key in self.entries.observations if key != self.success_key]
+        self.plain_inputs = [] if self.actor.takes_tensordict else _plain_inputs(self.actor, offered)
         self.dtype = self.actor.dtype
         self.actions, self.env_device = self.entries.actions, self.entries.device
         # A sum of rewards is checked as a reward.

@@ -86,11 +86,11 @@ class Camera:
         import av
 
         container = self._cleanup.enter_context(av.open(self._file, "w", format="webm"))
-        options = {"deadline": "realtime", "cpu-used": "8", "crf": "30", "b": "0", "g": "30", "threads": "1"}
+        options = {"deadline": "realtime", "cpu-used": "8", "crf": "30", "b": "0", "g": "30"}
         stream = container.add_stream("libvpx-vp9", Fraction(self._rate).limit_denominator(1000), options)
         shrink = min(1, MAX_SIDE / max(frame.shape[:2]))
         stream.height, stream.width = (max(2, int(side * shrink)) for side in frame.shape[:2])
-        stream.pix_fmt = "yuv420p"
+        stream.pix_fmt, stream.thread_count = "yuv420p", 1
 
         def close() -> None:
             container.mux(stream.encode())

@@ -1,5 +1,6 @@
-"""Collects the warnings of one thread, which would otherwise land in whichever cell is running."""
+"""Collects one thread's warnings and TorchRL logs, which would otherwise land in whichever cell is running."""
 
+import logging
 import threading
 import warnings
 from collections.abc import Iterator
@@ -25,6 +26,9 @@ class _OwnThread:
             self.texts.append(text)
         return True
 
+    def filter(self, record: logging.LogRecord) -> bool:
+        return record.thread != self.thread or (record.levelno >= logging.WARNING and not self.match(record.getMessage()))
+
 
 @contextmanager
 def collected_warnings() -> Iterator[list[str]]:
@@ -33,9 +37,12 @@ def collected_warnings() -> Iterator[list[str]]:
     entry = ("ignore", matcher, Warning, None, 0)
     filters: Any = warnings.filters
     filters.insert(0, entry)
+    torchrl_logger = logging.getLogger("torchrl")
+    torchrl_logger.addFilter(matcher)
     try:
         yield matcher.texts
     finally:
         matcher.thread = None
+        torchrl_logger.removeFilter(matcher)
         with suppress(ValueError):
             filters.remove(entry)

@@ -88,7 +88,7 @@ def _own(slot: Statistics, has_training: bool, unreached: str | None, match: Mat
     if slot.count is not None and slot.count <= _INCIDENTAL_SAMPLES:
         reason = "Pass train_env=, the training env or collector,"
         if unreached:
-            reason = f"The workers of train_env cannot be reached: {unreached}. Evaluate while they run,"
+            reason = f"The workers of train_env cannot be reached: {unreached}. Create the evaluator before they collect and evaluate before they close,"
         elif has_training:
             reason = "No normaliser of train_env matches it without guessing. Give both the same keys,"
         raise EvaluationError(f"The evaluation env's {slot.label} has no statistics. {reason} or pass {_cure(slot)}.")
@@ -202,7 +202,7 @@ def match_statistics(
         match.findings.append(
             Finding(
                 f"The workers of train_env cannot be reached: {unreached}. If they hold a normaliser, it was not "
-                "applied: evaluate while they run, or pass it in weights_dict."
+                "applied: pass it in weights_dict."
             )
         )
     return match

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torchrl.collectors import Collector, MultiCollector
 
-from rleval_nb.adapters import envs
+from rleval_nb.adapters import envs, pipes
 from rleval_nb.adapters.normalizers import KINDS, Affine, Raw, kind_of
 from rleval_nb.errors import EvaluationError
 from rleval_nb.records import Key, key_label
@@ -102,7 +102,7 @@ class Reading:
 def _unreachable(stack: envs.Stack) -> str | None:
     if stack.is_container and stack.is_closed:
         return f"its {type(stack.core).__name__} has not started yet or is closed"
-    return None
+    return pipes.obstacle(stack.core) if stack.is_remote else None
 
 
 def read_env(env: Any, path: str, source: str, ask_workers: bool = True) -> Reading:
@@ -137,7 +137,8 @@ class TrainingStatistics:
         self._layout: Reading | None = None  # the latest reading that reached every worker
         if self._has_workers:
             with suppress(Exception):  # the first request reports it
-                self.read()
+                if self.read().in_workers and isinstance(self.env, MultiCollector):
+                    pipes.open_side_lines(self.env)
 
     @property
     def needs_training_thread(self) -> bool:

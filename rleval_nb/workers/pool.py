@@ -15,6 +15,7 @@ from rleval_nb.workers.remote import Message, Startup
 
 # How long a cancelled worker may take to finish its env step before it counts as hung.
 CANCEL_GRACE_SECONDS = 2.0
+START_SECONDS = 600  # long enough for a cluster to add a node
 
 
 class Link(Protocol):
@@ -68,9 +69,15 @@ class PoolWorker:
     def _await_ready(self, job: Job, is_cancelled: Callable[[], bool]) -> None:
         """A cancellation leaves the workers to finish starting, for the next job."""
         self._transport.open(self._links, job)
+        deadline = time.monotonic() + START_SECONDS
         while starting := [link for link in self._links if link not in self._ready]:
             if is_cancelled():
                 raise Cancelled
+            if time.monotonic() > deadline:
+                raise WorkerError(
+                    f"{len(starting)} of the workers have not started within {START_SECONDS} s. Check that init_fn "
+                    "returns, and that a Ray cluster has the resources that num_gpus and ray_kwargs ask for."
+                )
             for link, (kind, *content) in self._transport.receive(starting):
                 if kind != "ready":
                     for other in starting:

@@ -1,6 +1,8 @@
 """Ray actors as workers."""
 
+import atexit
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -43,7 +45,10 @@ def ensure_cluster() -> None:
     # this file in its home. The workers get the real home back.
     home = Path(tempfile.mkdtemp(prefix="rleval-ray-"))
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    real_home = {"HOME": str(Path.home())}
+    atexit.register(shutil.rmtree, home, ignore_errors=True)
+    for_workers = {"HOME": str(Path.home())}
+    if not {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():
+        for_workers["RAY_AUTH_TOKEN_PATH"] = str(home / ".ray" / "auth_token")  # where the head will write it
     with _environment(HOME=str(home), RAY_USAGE_STATS_ENABLED="0"):
         ray.init(
             address="local",
@@ -51,7 +56,7 @@ def ensure_cluster() -> None:
             include_dashboard=False,
             log_to_driver=False,
             logging_level="error",
-            runtime_env={"env_vars": real_home},
+            runtime_env={"env_vars": for_workers},
         )
 
 

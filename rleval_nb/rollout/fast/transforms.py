@@ -53,7 +53,9 @@ def _mapping(transform: Any, forward: Callable[[Any], Any], inverse: Callable[[A
 
 def _normalizer(transform: Any, affines: Mapping[Key, Affine]) -> Operation:
     if type(transform) is rl.ObservationNorm:
-        affine = affines[unravel_key(transform.in_keys[0])]
+        # One that only scales actions has no key to be matched by, and keeps its own constants.
+        own = not affines and Affine(as_array(transform.loc), as_array(transform.scale), not transform.standard_normal)
+        affine = own or next(iter(affines.values()))
         return _mapping(transform, affine, affine.inverse())
     maps = [(key, out_key, affines.get(key)) for key, out_key in _pairs(transform.in_keys, transform.out_keys)]
 

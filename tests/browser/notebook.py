@@ -1,0 +1,117 @@
+"""One notebook in one page."""
+
+import os
+import secrets
+import textwrap
+from pathlib import Path
+
+import nbformat
+
+_CURRENT = "window.jupyterapp.shell.currentWidget"
+
+
+class Notebook:
+    def __init__(self, lab, page, cells, kernel):
+        self.page, name = page, secrets.token_hex(4)
+        self.folder = lab.folder / name
+        self.folder.mkdir()
+        self.path = self.folder / "training.ipynb"
+        document = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(textwrap.dedent(c).strip()) for c in cells])
+        document.metadata.kernelspec = {"name": kernel, "display_name": kernel, "language": "python"}
+        nbformat.write(document, self.path)
+        page.goto(f"{lab.url}/lab/workspaces/{name}/tree/{name}/training.ipynb?token={lab.token}")
+        self._wait_for_kernel()
+        self.command("application:toggle-left-area")
+
+    def _wait_for_kernel(self):
+        kernel = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
+        self.page.wait_for_function(f"{kernel}?.status === 'idle' && {kernel}.connectionStatus === 'connected'", timeout=60_000)
+
+    def command(self, name, **arguments):
+        self.page.evaluate("([name, args]) => { window.jupyterapp.commands.execute(name, args) }", [name, arguments])
+
+    def start(self, index):
+        """Runs a cell without waiting for it."""
+        self.page.evaluate(
+            f"""index => {{
+                {_CURRENT}.content.deselectAll();
+                {_CURRENT}.content.activeCellIndex = index;
+                window.running = window.jupyterapp.commands.execute("notebook:run-cell");
+            }}""",
+            index,
+        )
+
+    def finish(self):
+        self.page.evaluate("window.running")
+
+    def run(self, index):
+        self.start(index)
+        self.finish()
+        errors = [output for output in self.outputs(index) if output["output_type"] == "error"]
+        assert not errors, "\n".join(errors[0]["traceback"])
+        return self.printed(index)
+
+    def outputs(self, index):
+        return self.page.evaluate(f"index => {_CURRENT}.content.model.cells.get(index).outputs.toJSON()", index)
+
+    def printed(self, index):
+        return "".join(output.get("text", "") for output in self.outputs(index)).strip()
+
+    def cell(self, index):
+        return self.page.locator(".jp-Notebook .jp-Cell").nth(index)
+
+    def dashboard(self, index):
+        return self.cell(index).locator(".rl-live")
+
+    @property
+    def is_busy(self):
+        return self.page.evaluate(f"{_CURRENT}.content.model.cells.length && [...{_CURRENT}.content.model.cells].some(cell => cell.executionState === 'running')")
+
+    def touch(self, name):
+        (self.folder / name).touch()
+
+    def save(self):
+        self.page.evaluate(f"{_CURRENT}.context.save()")
+
+    def reload(self):
+        self.save()
+        self.page.reload()
+
+
+def button(scope, name):
+    return scope.get_by_role("button", name=name)
+
+
+def plot(scope, name):
+    return scope.locator(f'[data-figure^="{name}"] .js-plotly-plot:visible').first
+
+
+def trace(scope, figure, name, axis="y"):
+    return plot(scope, figure).evaluate("(plot, [name, axis]) => plot.data.find(t => t.name === name)?.[axis] ?? []", [name, axis])
+
+
+def wait_for_points(scope, figure, name, count):
+    condition = "([plot, name, count]) => plot.data.find(t => t.name === name)?.y.length === count"
+    scope.page.wait_for_function(condition, arg=[plot(scope, figure).element_handle(), name, count])
+
+
+def click_at(scope, figure, x, y):
+    """A real click at a position in the figure's own units."""
+    target = plot(scope, figure)
+    target.scroll_into_view_if_needed()
+    left, top = target.evaluate(
+        """(plot, [x, y]) => {
+            const { xaxis, yaxis } = plot._fullLayout, box = plot.getBoundingClientRect();
+            return [box.left + xaxis._offset + xaxis.l2p(x), box.top + yaxis._offset + yaxis.l2p(y)];
+        }""",
+        [x, y],
+    )
+    scope.page.mouse.move(left, top, steps=3)
+    target.locator(".hovertext").first.wait_for()
+    scope.page.mouse.click(left, top)
+
+
+def screenshot(target, name):
+    """Saves a picture to look at, if RLEVAL_SCREENSHOTS names a folder."""
+    if folder := os.environ.get("RLEVAL_SCREENSHOTS"):
+        target.screenshot(path=Path(folder) / f"{name}.png")

@@ -1,0 +1,239 @@
+"""Training cannot tell that it is being evaluated."""
+
+import random
+import threading
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from tensordict.nn import set_skip_existing
+from torch import nn
+from torchrl.collectors import Collector
+from torchrl.envs import ExplorationType, ParallelEnv, VecNormV2, exploration_type, set_exploration_type
+
+from rleval_nb import Evaluator
+from rleval_nb.rollout.isolation import Draws, Stream
+from rleval_nb.snapshot.safe_points import SafePoints
+from tests.helpers import (
+    PATIENCE,
+    Countdown,
+    Gate,
+    Unknown,
+    Walk,
+    gaussian_actor,
+    linear,
+    normalised_pendulum,
+    on_path,
+    pendulum,
+    transformed,
+    walk_returns,
+    wrapped,
+)
+
+
+def generator_states():
+    return torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), np.random.get_state()[2], random.getstate()
+
+
+def train(schedule, **options):
+    """A short stochastic run. Returns everything that must not depend on evaluation."""
+    torch.manual_seed(1), np.random.seed(1), random.seed(1)
+    env, actor = normalised_pendulum(), gaussian_actor()
+    env.set_seed(1)
+    collector = Collector(env, actor, frames_per_batch=20, total_frames=160)
+    optimiser = torch.optim.Adam(actor.parameters(), 1e-2)
+    evaluator = Evaluator(train_env=collector, num_trajectories=2, max_steps=20, **{"policy": actor, **options}) if schedule else None
+    for index, batch in enumerate(collector):
+        for _ in range(3):
+            if schedule == "constantly" or (schedule and index % 4 == 0):
+                evaluator.trigger_eval(actor)
+            noise = np.random.rand() + random.random()
+            loss = (actor.get_dist(batch).rsample() * noise + batch["action"]).square().mean()
+            optimiser.zero_grad(), loss.backward(), optimiser.step()
+    if evaluator:
+        with evaluator:
+            pass
+        assert evaluator.run.results and not evaluator.run.failures
+    norm = collector.env.transform[0]
+    numbers = [tensor.tolist() for tensor in (*actor.parameters(), norm.loc["observation"], norm.scale["observation"])]
+    collector.shutdown()
+    return numbers, generator_states(), [module.training for module in actor.modules()]
+
+
+@pytest.fixture(scope="module")
+def never_evaluated():
+    return train(None)
+
+
+@pytest.mark.parametrize("schedule", ["sometimes", "constantly"])
+@pytest.mark.parametrize("exploration", ["deterministic", "random"])
+@pytest.mark.parametrize("path", ["fast", "general"])
+def test_training_ends_bit_for_bit_the_same(never_evaluated, schedule, exploration, path):
+    def make_env():
+        env = pendulum(VecNormV2(["observation"]), *([Unknown()] if path == "general" else []))
+        torch.rand(3)  # as building some envs does
+        return env
+
+    assert train(schedule, env=make_env, exploration_type=exploration) == never_evaluated
+
+
+def test_a_policy_factory_and_metrics_fn_draw_privately(never_evaluated):
+    options = {"policy": None, "policy_factory": lambda _: gaussian_actor(), "metrics_fn": lambda _: {"x": torch.rand(())}}
+    assert train("constantly", env=normalised_pendulum, **options) == never_evaluated
+
+
+@pytest.mark.parametrize("path", ["fast", "general"])
+def test_sampling_repeats_exactly_and_really_samples(evaluator_for, path):
+    actor = gaussian_actor()
+
+    def returns(**options):
+        evaluator = evaluator_for(partial(on_path, path), actor, num_trajectories=6, **options)
+        first, second = evaluator.evaluate().returns.tolist(), evaluator.evaluate().returns.tolist()
+        assert first == second
+        return first
+
+    assert returns(exploration_type="random") == returns(exploration_type=ExplorationType.RANDOM) != returns()
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda: torch.rand(3),
+        lambda: torch.randn_like(torch.ones(3)),
+        lambda: torch.randint(100, (3,)),
+        lambda: torch.randint(5, 100, (3,)),
+        lambda: torch.randint_like(torch.ones(3), 100),
+        lambda: torch.randperm(9),
+        lambda: torch.normal(0.0, 1.0, (3,)),
+        lambda: torch.ones(9).multinomial(3),
+        lambda: torch.bernoulli(torch.full((30,), 0.5)),
+        lambda: torch.poisson(torch.full((9,), 9.0)),
+        lambda: torch.rand(3, generator=torch.default_generator),
+        lambda: torch.distributions.Beta(torch.ones(3), 2).sample(),
+        lambda: torch.distributions.Gamma(torch.ones(3), 2).sample(),
+        lambda: nn.functional.dropout(torch.ones(30)),
+        lambda: nn.functional.gumbel_softmax(torch.ones(3)),
+        lambda: torch.native_dropout(torch.ones(30), 0.5, True)[0],
+        lambda: nn.Linear(3, 3).weight,
+    ],
+)
+def test_every_way_to_draw_is_private_and_seeded(draw):
+    draws, before, values = Draws(owns_process=False), torch.get_rng_state(), []
+    with draws.isolated("random", False):
+        for seed in (1, 1, 2):
+            with draws.using(Stream(seed)):
+                values.append(draw().tolist())
+    assert values[0] == values[1] != values[2]
+    assert torch.equal(before, torch.get_rng_state())
+
+
+def test_an_env_that_seeds_the_global_generator_leaves_it_as_it_was(evaluate):
+    policy, expected = linear(), walk_returns(3)
+    before = generator_states()
+    result = evaluate(Walk, policy, num_trajectories=3)
+    assert generator_states() == before and result.returns == pytest.approx(expected)
+    assert "seeds torch's global generator" in result.notes[0]
+
+
+class UsesNumpy(Countdown):
+    def noise(self):
+        return np.random.normal()
+
+    def step(self, action):
+        return super().step(action + self.noise())
+
+
+class UsesRandom(nn.Module):
+    def forward(self, observation):
+        return observation[:, :1] + random.random()
+
+
+@pytest.mark.parametrize(
+    ("env", "policy", "name"), [(UsesNumpy, linear(), "np.random.normal"), (Countdown, wrapped(UsesRandom()), "random.random")]
+)
+def test_a_global_generator_that_cannot_be_isolated_is_named(evaluate, env, policy, name):
+    warning = evaluate(env, policy, num_trajectories=1).warnings[0]
+    assert name in warning and "backend='process'" in warning
+
+
+def test_modes_leak_in_neither_direction(evaluator_for):
+    gate, actor = Gate(), gaussian_actor()
+    evaluator = evaluator_for(lambda: on_path("general", env=gate.env), actor, num_trajectories=1)
+    gate.opened.set()
+    expected = evaluator.evaluate().mean
+    gate.opened.clear(), gate.entered.clear()
+    with set_exploration_type(ExplorationType.RANDOM), set_skip_existing(True):
+        evaluator.trigger_eval()
+        gate.wait_until_entered()
+        assert exploration_type() is ExplorationType.RANDOM and torch.is_grad_enabled()
+        assert not torch.utils._python_dispatch.is_in_torch_dispatch_mode()
+        gate.opened.set()
+        assert evaluator.wait().mean == expected
+
+
+def test_a_parallel_env_leaves_torchs_thread_count_alone(evaluator_for):
+    evaluator = evaluator_for(lambda: ParallelEnv(2, transformed, mp_start_method="fork"), linear(), num_trajectories=2)
+    evaluator.evaluate()
+    evaluator.shutdown()
+    counts = []
+    fresh = threading.Thread(target=lambda: counts.append(torch.get_num_threads()))
+    fresh.start(), fresh.join()
+    assert counts == [torch.get_num_threads()] == [1]
+
+
+class TestSafePoints:
+    @pytest.fixture
+    def watched(self):
+        module, ends = linear(), []
+        points = SafePoints(lambda: ends.append(1))
+        points.start()
+        points.new_cell(module)
+        yield module, points, ends
+        points.stop()
+
+    @staticmethod
+    def optimiser(module):
+        module(torch.ones(3)).sum().backward()
+        return torch.optim.SGD(module.parameters(), 0.1)
+
+    def test_untouched_weights_can_be_read(self, watched):
+        module, points, _ = watched
+        assert points.read_aside(module, lambda: "copy") == "copy"
+
+    def test_hand_written_updates_are_never_trusted(self, watched):
+        module, points, _ = watched
+        module.bias.data += 1
+        assert points.read_aside(module, lambda: "copy") is None
+
+    def test_reading_is_refused_during_an_optimiser_step_and_allowed_after_it(self, watched):
+        module, points, ends = watched
+        during = []
+        self.optimiser(module).step(lambda: during.append(points.read_aside(module, lambda: "copy")))
+        assert during == [None] and ends == [1] and points.read_aside(module, lambda: "copy") == "copy"
+
+    def test_a_read_that_a_step_overtakes_is_thrown_away(self, watched):
+        module, points, _ = watched
+        optimiser = self.optimiser(module)
+        optimiser.step()
+        assert points.read_aside(module, lambda: optimiser.step() or "copy") is None
+
+    def test_parameters_that_a_loss_has_swapped_out_are_not_read(self, watched):
+        from tensordict import TensorDict
+
+        module, points, _ = watched
+        self.optimiser(module).step()
+        with TensorDict.from_module(linear(), as_module=True).to_module(module):
+            assert points.read_aside(module, lambda: "copy") is None
+        assert points.read_aside(module, lambda: "copy") == "copy"
+
+    def test_an_interrupted_step_is_forgotten_at_the_next_cell(self, watched):
+        module, points, _ = watched
+
+        def interrupt():
+            raise KeyboardInterrupt
+
+        with pytest.raises(KeyboardInterrupt):
+            self.optimiser(module).step(interrupt)
+        points.new_cell(module)
+        assert points.read_aside(module, lambda: "copy") == "copy"
