@@ -1,5 +1,4 @@
 import contextlib
-import gc
 import importlib.util
 import os
 import socket

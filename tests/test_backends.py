@@ -11,14 +11,13 @@ import threading
 from functools import partial
 from pathlib import Path
 
-import gymnasium as gym
 import numpy as np
 import psutil
 import pytest
 import torch
 from tensordict.nn import TensorDictSequential
 from torch import nn
-from torchrl.envs import InitTracker, ParallelEnv, VecNormV2
+from torchrl.envs import InitTracker
 from torchrl.modules import LSTMModule
 from torchrl.weight_update import MultiProcessWeightSyncScheme, NoWeightSyncScheme, SharedMemWeightSyncScheme
 
@@ -36,7 +35,6 @@ from tests.helpers import (
     pendulum,
     torchrl_loop,
     trained,
-    transformed,
     wrapped,
 )
 
@@ -122,7 +120,9 @@ class TestContract:
         _, connection = board.held_step()
         with connection:
             streamed = evaluator._desk.pipeline.activity.progress.episodes
-            evaluator._desk.scheduler.wait_until(lambda: backend == "thread" or len(streamed) == 2, PATIENCE, lambda: None)
+            evaluator._desk.scheduler.wait_until(
+                lambda: backend == "thread" or len(streamed) == 2, PATIENCE, lambda: None
+            )
             assert backend == "thread" or streamed == [(-4, 2), (-6, 3)]
             evaluator.cancel()
         assert not evaluator.pending
@@ -137,7 +137,10 @@ class TestContract:
         policy, training = TensorDictSequential(core, head), trained(normalised_pendulum())
         options = {"train_env": training, "num_trajectories": 3, "max_steps": 30}
         for exploration in ("deterministic", "random"):
-            here, there = (on(each, normalised_pendulum, policy, exploration_type=exploration, **options) for each in ("thread", backend))
+            here, there = (
+                on(each, normalised_pendulum, policy, exploration_type=exploration, **options)
+                for each in ("thread", backend)
+            )
             for _ in range(2):
                 training.rollout(20)
                 result = there.evaluate()
@@ -158,7 +161,9 @@ def test_local_classes_init_fn_and_global_generators(on, backend):
         def forward(self, observation):
             return torch.full((len(observation), 1), float(os.getpid()))
 
-    evaluator = on(backend, Local, LocalPolicy(), num_trajectories=4, init_fn=lambda: os.environ.update(RLEVAL_TEST_GAIN="1"))
+    evaluator = on(
+        backend, Local, LocalPolicy(), num_trajectories=4, init_fn=lambda: os.environ.update(RLEVAL_TEST_GAIN="1")
+    )
     first, second = evaluator.evaluate(), evaluator.evaluate()
     pids = (first.returns / first.lengths).tolist()
     assert pids[0] == pids[1] != pids[2] == pids[3] and os.getpid() not in pids
@@ -293,7 +298,9 @@ def test_a_scheme_that_cannot_be_served_is_refused_by_name():
 def test_a_dead_actors_episodes_run_again_without_duplicates(on, board, ray_cluster, monkeypatch):
     puts, put = [], ray_cluster.put
     monkeypatch.setattr(ray_cluster, "put", lambda value: puts.append(1) or put(value))
-    evaluator = on("ray", partial(Remote, board.path), linear(), num_trajectories=4, num_envs=1, ray_kwargs={"num_cpus": 0.5})
+    evaluator = on(
+        "ray", partial(Remote, board.path), linear(), num_trajectories=4, num_envs=1, ray_kwargs={"num_cpus": 0.5}
+    )
     evaluator.trigger_eval(linear(bias=HOLD))
     actor, connection = board.held_step()
     streamed = evaluator._desk.pipeline.activity.progress.episodes

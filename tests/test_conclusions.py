@@ -16,7 +16,9 @@ A, B = np.array([3.0, 5, 4, 9, 7, 6]), np.array([1.0, 5, 2, 4, 6, 2])
 
 def test_intervals_match_scipy():
     assert stats.t_interval(A) == pytest.approx(scipy_stats.ttest_1samp(A, 0).confidence_interval())
-    assert stats.welch_interval(A, B[:4]) == pytest.approx(scipy_stats.ttest_ind(A, B[:4], equal_var=False).confidence_interval())
+    assert stats.welch_interval(A, B[:4]) == pytest.approx(
+        scipy_stats.ttest_ind(A, B[:4], equal_var=False).confidence_interval()
+    )
     for successes in (0, 3, 20):
         expected = scipy_stats.binomtest(successes, 20).proportion_ci(method="wilson")
         assert stats.wilson_interval(np.arange(20) < successes) == pytest.approx(expected, abs=1e-12)
@@ -77,7 +79,9 @@ def test_runs_are_compared_by_their_final_scores_with_a_warning_if_few():
         assert compare(a[:2], b[:1]).verdict == "inconclusive"
 
 
-@pytest.mark.parametrize("sides", [lambda: (result_of(A), [run_of([A])]), lambda: ([], []), lambda: (None, result_of(A))])
+@pytest.mark.parametrize(
+    "sides", [lambda: (result_of(A), [run_of([A])]), lambda: ([], []), lambda: (None, result_of(A))]
+)
 def test_compare_says_what_it_takes(sides):
     with pytest.raises(TypeError, match="two results.*lists of runs"):
         compare(*sides())

@@ -57,7 +57,9 @@ def test_inputs_far_outside_the_training_range(diagnose):
 
 
 def test_too_few_samples(diagnose):
-    assert "'observation', all features (env.transform[0]): too few samples (5)" in only(diagnose((0.0, 1.0), samples=5).warnings)
+    assert "'observation', all features (env.transform[0]): too few samples (5)" in only(
+        diagnose((0.0, 1.0), samples=5).warnings
+    )
 
 
 def test_float32_cancellation(diagnose):
@@ -113,5 +115,11 @@ def test_a_healthy_run_raises_no_alarm(evaluator_for, task):
 
 
 def test_the_wrong_number_of_feature_names_is_pointed_out(evaluate):
-    result = evaluate(normalised_pendulum, gaussian_actor(), train_env=trained(normalised_pendulum(), 50), feature_names=["a"], max_steps=2)
+    result = evaluate(
+        normalised_pendulum,
+        gaussian_actor(),
+        train_env=trained(normalised_pendulum(), 50),
+        feature_names=["a"],
+        max_steps=2,
+    )
     assert "1 names for 'observation', which has 3" in result.warnings[0]

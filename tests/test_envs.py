@@ -108,7 +108,9 @@ def test_the_policys_batch_keeps_its_shape(evaluate, path):
     assert shapes == {(4,)}
 
 
-@pytest.mark.parametrize("env", ["Pendulum-v1", lambda: GymEnv("Pendulum-v1"), lambda: with_unknown(GymEnv("Pendulum-v1"))])
+@pytest.mark.parametrize(
+    "env", ["Pendulum-v1", lambda: GymEnv("Pendulum-v1"), lambda: with_unknown(GymEnv("Pendulum-v1"))]
+)
 def test_pendulum_matches_a_plain_gymnasium_loop(evaluate, env):
     policy = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1))
     result = evaluate(env, policy, num_trajectories=3, seed=5, max_steps=50)
@@ -196,7 +198,9 @@ def test_a_natively_batched_env_is_seeded_once_per_round(evaluator_for):
 
 
 @pytest.mark.parametrize(
-    "env", [Walk, lambda: SerialEnv(2, Walk), lambda: ParallelEnv(2, Walk, mp_start_method="fork")], ids=["one", "serial", "parallel"]
+    "env",
+    [Walk, lambda: SerialEnv(2, Walk), lambda: ParallelEnv(2, Walk, mp_start_method="fork")],
+    ids=["one", "serial", "parallel"],
 )
 def test_torch_envs_get_a_seed_for_each_episode(evaluate, env):
     expected = walk_returns(5)
@@ -268,7 +272,11 @@ def test_non_tensor_observations(evaluate, batched):
 @pytest.mark.parametrize("grouped", [False, True])
 def test_vmas_gives_returns_for_each_agent_and_group(evaluator_for, grouped):
     need("vmas")
-    groups = {"left": ["agent_0"], "right": ["agent_1", "agent_2"]} if grouped else {"agents": [f"agent_{i}" for i in range(3)]}
+    groups = (
+        {"left": ["agent_0"], "right": ["agent_1", "agent_2"]}
+        if grouped
+        else {"agents": [f"agent_{i}" for i in range(3)]}
+    )
 
     def make_env():
         return VmasEnv("navigation", num_envs=3, max_steps=8, n_agents=3, shared_rew=False, group_map=groups)
@@ -301,7 +309,9 @@ def test_named_dimensions_are_kept(evaluate):
     assert env.observation_spec.names == ["world"] and seen == [["episode", "time"]]
 
 
-@pytest.mark.parametrize("kind", ["torchrl", "torchrl, general", "SerialEnv, general", "wrapped SyncVectorEnv, general"])
+@pytest.mark.parametrize(
+    "kind", ["torchrl", "torchrl, general", "SerialEnv, general", "wrapped SyncVectorEnv, general"]
+)
 def test_metrics_fn_gets_a_padded_batch(evaluate, kind):
     seen = []
 
@@ -378,7 +388,13 @@ def goal_with_reader():
 
 
 @pytest.mark.parametrize(
-    "env", [Goal, partial(on_path, "general", env=Goal), goal_with_reader, lambda: gym.vector.AsyncVectorEnv([Goal] * 2, context="fork")]
+    "env",
+    [
+        Goal,
+        partial(on_path, "general", env=Goal),
+        goal_with_reader,
+        lambda: gym.vector.AsyncVectorEnv([Goal] * 2, context="fork"),
+    ],
 )
 def test_success_ever_and_at_the_end(evaluator_for, env):
     evaluator = evaluator_for(env, linear(), num_trajectories=5, success_key="is_success")
@@ -403,7 +419,9 @@ def test_an_entry_that_does_not_exist_is_named(evaluate, path, argument):
 
 @pytest.mark.parametrize("path", PATHS)
 def test_reward_keys_chooses_the_entry(evaluate, path):
-    result = evaluate(lambda: on_path(path, RewardSum()), linear(), num_trajectories=2, reward_keys=("next", "episode_reward"))
+    result = evaluate(
+        lambda: on_path(path, RewardSum()), linear(), num_trajectories=2, reward_keys=("next", "episode_reward")
+    )
     assert result.returns.tolist() == [1 + 2, 1 + 2 + 3]
 
 

@@ -75,7 +75,12 @@ def test_changing_a_result_never_changes_the_run(evaluator_for):
     result.settings["seed"] = 5
     evaluator.run.results.clear()
     again = evaluator.run.latest
-    assert (again["eval/reward"], again.returns.tolist(), again.warnings, again.settings["seed"]) == (2.5, [2, 3], [], 0)
+    assert (again["eval/reward"], again.returns.tolist(), again.warnings, again.settings["seed"]) == (
+        2.5,
+        [2, 3],
+        [],
+        0,
+    )
 
 
 def test_steps_count_requests_until_one_is_given(evaluator_for):

@@ -16,7 +16,6 @@ from rleval_nb import Evaluator
 from rleval_nb.rollout.isolation import Draws, Stream
 from rleval_nb.snapshot.safe_points import SafePoints
 from tests.helpers import (
-    PATIENCE,
     Countdown,
     Gate,
     Unknown,
@@ -33,7 +32,12 @@ from tests.helpers import (
 
 
 def generator_states():
-    return torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), np.random.get_state()[2], random.getstate()
+    return (
+        torch.get_rng_state().tolist(),
+        np.random.get_state()[1].tolist(),
+        np.random.get_state()[2],
+        random.getstate(),
+    )
 
 
 def train(schedule, **options):
@@ -43,7 +47,11 @@ def train(schedule, **options):
     env.set_seed(1)
     collector = Collector(env, actor, frames_per_batch=20, total_frames=160)
     optimiser = torch.optim.Adam(actor.parameters(), 1e-2)
-    evaluator = Evaluator(train_env=collector, num_trajectories=2, max_steps=20, **{"policy": actor, **options}) if schedule else None
+    evaluator = (
+        Evaluator(train_env=collector, num_trajectories=2, max_steps=20, **{"policy": actor, **options})
+        if schedule
+        else None
+    )
     for index, batch in enumerate(collector):
         for _ in range(3):
             if schedule == "constantly" or (schedule and index % 4 == 0):
@@ -79,7 +87,11 @@ def test_training_ends_bit_for_bit_the_same(never_evaluated, schedule, explorati
 
 
 def test_a_policy_factory_and_metrics_fn_draw_privately(never_evaluated):
-    options = {"policy": None, "policy_factory": lambda _: gaussian_actor(), "metrics_fn": lambda _: {"x": torch.rand(())}}
+    options = {
+        "policy": None,
+        "policy_factory": lambda _: gaussian_actor(),
+        "metrics_fn": lambda _: {"x": torch.rand(())},
+    }
     assert train("constantly", env=normalised_pendulum, **options) == never_evaluated
 
 
@@ -150,7 +162,8 @@ class UsesRandom(nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("env", "policy", "name"), [(UsesNumpy, linear(), "np.random.normal"), (Countdown, wrapped(UsesRandom()), "random.random")]
+    ("env", "policy", "name"),
+    [(UsesNumpy, linear(), "np.random.normal"), (Countdown, wrapped(UsesRandom()), "random.random")],
 )
 def test_a_global_generator_that_cannot_be_isolated_is_named(evaluate, env, policy, name):
     warning = evaluate(env, policy, num_trajectories=1).warnings[0]

@@ -137,9 +137,13 @@ def test_an_uninitialised_observation_norm_takes_the_training_one(evaluate, path
 def test_float64_statistics_on_either_side_of_the_cast(evaluate, path):
     env = partial(Countdown, np.float64)
     training = trained(transformed(vecnorm(), DoubleToFloat(), env=env))
-    result = evaluate(lambda: on_path(path, DoubleToFloat(), vecnorm(), env=env), wrapped(FIRST_FEATURE()), train_env=training)
+    result = evaluate(
+        lambda: on_path(path, DoubleToFloat(), vecnorm(), env=env), wrapped(FIRST_FEATURE()), train_env=training
+    )
     norm = training.transform[0]
-    assert result.returns == pytest.approx(countdown_returns(norm.loc["observation"][0], norm.scale["observation"][0], 20), abs=1e-4)
+    assert result.returns == pytest.approx(
+        countdown_returns(norm.loc["observation"][0], norm.scale["observation"][0], 20), abs=1e-4
+    )
 
 
 def gym_stack():
@@ -214,7 +218,9 @@ def test_a_policy_that_reads_rewards_gets_them_normalised(evaluate, path):
             return torch.ones_like(total)
 
     policy = wrapped(Spy(), "episode_reward")
-    result = evaluate(lambda: on_path(path, VecNormV2(["reward"]), RewardSum()), policy, train_env=training, num_trajectories=1)
+    result = evaluate(
+        lambda: on_path(path, VecNormV2(["reward"]), RewardSum()), policy, train_env=training, num_trajectories=1
+    )
     norm = training.transform[0]
     assert result.returns.tolist() == [2]
     assert seen == pytest.approx([0, ((1 - norm.loc["reward"]) / norm.scale["reward"]).item()])
@@ -350,7 +356,10 @@ FORMS = {
 def test_weights_dict_wins_over_train_env(evaluator_for, form):
     norm, policy = trained(normalised_pendulum(), 300).transform[0], gaussian_actor()
     evaluator = evaluator_for(
-        lambda: pendulum(StepCounter(), vecnorm()), gaussian_actor(), train_env=trained(normalised_pendulum(), 40), **SHORT
+        lambda: pendulum(StepCounter(), vecnorm()),
+        gaussian_actor(),
+        train_env=trained(normalised_pendulum(), 40),
+        **SHORT,
     )
     result = evaluator.evaluate(weights_dict={"policy": policy, **FORMS[form](norm)})
     assert result.returns == pytest.approx(frozen_pendulum_returns(norm, policy, 2, 15), rel=1e-5)
@@ -389,7 +398,11 @@ def test_a_wrong_entry_of_weights_dict_is_named(evaluator_for, weights_dict, mes
 @pytest.mark.parametrize(
     ("make_env", "training", "message"),
     [
-        (normalised_pendulum, lambda: None, r"VecNormV2 on 'observation' \(env.transform\[0\]\) has no statistics.*train_env"),
+        (
+            normalised_pendulum,
+            lambda: None,
+            r"VecNormV2 on 'observation' \(env.transform\[0\]\) has no statistics.*train_env",
+        ),
         (lambda: pendulum(VecNorm(["observation"])), lambda: None, "has no statistics"),
         (gym_stack, lambda: None, "NormalizeObservation.*has no statistics"),
         (normalised_pendulum, normalised_pendulum, "count is 0.*Step the training env"),
@@ -436,7 +449,9 @@ def test_the_evaluation_envs_own_statistics_are_used_with_a_warning(evaluate):
 def test_a_subclass_runs_itself_on_the_general_path(evaluate):
     class Clipped(VecNormV2):
         def _step(self, tensordict, next_tensordict):
-            return super()._step(tensordict, next_tensordict).apply(lambda x: x.clamp(-0.3, 0.3) if x.shape == (3,) else x)
+            return (
+                super()._step(tensordict, next_tensordict).apply(lambda x: x.clamp(-0.3, 0.3) if x.shape == (3,) else x)
+            )
 
     training, policy = trained(pendulum(Clipped(["observation", "reward"]))), gaussian_actor()
     result = evaluate(lambda: pendulum(Clipped(["observation", "reward"])), policy, train_env=training, **SHORT)
@@ -447,7 +462,10 @@ def test_a_subclass_runs_itself_on_the_general_path(evaluate):
 
 def test_statistics_are_read_under_the_normalisers_lock(evaluator_for):
     training = trained(normalised_pendulum(), 10)
-    evaluator, norm = evaluator_for(normalised_pendulum, gaussian_actor(), train_env=training, **SHORT), training.transform[0]
+    evaluator, norm = (
+        evaluator_for(normalised_pendulum, gaussian_actor(), train_env=training, **SHORT),
+        training.transform[0],
+    )
     asked, real, snapshots = threading.Event(), norm.lock, []
 
     class Announcing:

@@ -51,7 +51,9 @@ def test_any_stack_of_known_transforms(names):
     policy = wrapped(nn.Linear(training.observation_spec["observation"].shape[-1], 1))
     results = {}
     for path in ("fast", "general"):
-        with Evaluator(partial(make_env, path), policy, train_env=training, num_trajectories=4, num_envs=3) as evaluator:
+        with Evaluator(
+            partial(make_env, path), policy, train_env=training, num_trajectories=4, num_envs=3
+        ) as evaluator:
             results[path] = evaluator.evaluate()
         assert results[path].provenance["path"] == path
     for transform in training.transform:
@@ -68,21 +70,39 @@ def test_any_stack_of_known_transforms(names):
 def normal_actor(cls, tail, **kwargs):
     network = nn.Sequential(MLP(3, 2 if isinstance(tail, NormalParamExtractor) else 1, num_cells=[8, 8]), tail)
     module = TensorDictModule(network, OBSERVATION, ["loc", "scale"])
-    return ProbabilisticActor(module, ["loc", "scale"], distribution_class=cls, distribution_kwargs=kwargs, return_log_prob=True)
+    return ProbabilisticActor(
+        module, ["loc", "scale"], distribution_class=cls, distribution_kwargs=kwargs, return_log_prob=True
+    )
 
 
 def discrete_actor(cls):
-    return ProbabilisticActor(TensorDictModule(nn.Linear(4, 2), OBSERVATION, ["logits"]), ["logits"], distribution_class=cls)
+    return ProbabilisticActor(
+        TensorDictModule(nn.Linear(4, 2), OBSERVATION, ["logits"]), ["logits"], distribution_class=cls
+    )
 
 
 ONE_HOT, INDEX = partial(rl.GymEnv, "CartPole-v1"), partial(rl.GymEnv, "CartPole-v1", categorical_action_encoding=True)
 ACTIVATIONS = [nn.ReLU, nn.LeakyReLU, nn.ELU, nn.Sigmoid, nn.SiLU, nn.Identity, partial(nn.LayerNorm, 8)]
 POLICIES = {
     "TanhNormal": (pendulum, gaussian_actor, "fast"),
-    "uneven bounds": (pendulum, lambda: normal_actor(TanhNormal, NormalParamExtractor(), low=torch.tensor([-1.0]), high=torch.tensor([2.0])), "fast"),
+    "uneven bounds": (
+        pendulum,
+        lambda: normal_actor(TanhNormal, NormalParamExtractor(), low=torch.tensor([-1.0]), high=torch.tensor([2.0])),
+        "fast",
+    ),
     "IndependentNormal": (pendulum, lambda: normal_actor(IndependentNormal, AddStateIndependentNormalScale(1)), "fast"),
     "tanh_loc": (pendulum, lambda: normal_actor(TanhNormal, NormalParamExtractor(), tanh_loc=True), "fast env"),
-    "activations": (pendulum, lambda: wrapped(nn.Sequential(nn.Linear(3, 8), *(layer for make in ACTIVATIONS for layer in (make(), nn.Linear(8, 8))), nn.Linear(8, 1))), "fast"),
+    "activations": (
+        pendulum,
+        lambda: wrapped(
+            nn.Sequential(
+                nn.Linear(3, 8),
+                *(layer for make in ACTIVATIONS for layer in (make(), nn.Linear(8, 8))),
+                nn.Linear(8, 1),
+            )
+        ),
+        "fast",
+    ),
     "GELU": (pendulum, lambda: wrapped(MLP(3, 1, num_cells=[8], activation_class=nn.GELU)), "fast env"),
     "OneHotCategorical": (ONE_HOT, lambda: discrete_actor(OneHotCategorical), "fast"),
     "Categorical": (INDEX, lambda: discrete_actor(torch.distributions.Categorical), "fast"),

@@ -104,7 +104,9 @@ def test_a_q_value_actor_inside_a_loss_is_greedy(evaluator_for, path):
     actor = QValueActor(MLP(4, 2, num_cells=[8]), spec=spec)
     loss = DQNLoss(actor, action_space=spec)
     evaluator = evaluator_for(
-        partial(env_on, path, "CartPole-v1"), TensorDictSequential(loss.value_network, EGreedyModule(spec)), num_trajectories=3
+        partial(env_on, path, "CartPole-v1"),
+        TensorDictSequential(loss.value_network, EGreedyModule(spec)),
+        num_trajectories=3,
     )
     for _ in range(2):
         assert evaluator.evaluate().returns.tolist() == torchrl_loop(GymEnv("CartPole-v1"), actor, range(3), 500)
@@ -188,7 +190,9 @@ def test_a_recurrent_policy_starts_fresh_and_remembers(evaluate, path, cls, num_
         return InitTracker(), core.make_tensordict_primer()
 
     expected = torchrl_loop(on_path("fast", *memory()), policy, range(5), 10)
-    result = evaluate(lambda: on_path(path, *(memory() if primed else ())), policy, num_trajectories=5, num_envs=num_envs)
+    result = evaluate(
+        lambda: on_path(path, *(memory() if primed else ())), policy, num_trajectories=5, num_envs=num_envs
+    )
     assert result.returns == pytest.approx(expected, abs=1e-5)
     assert result.provenance["path"] == path
 

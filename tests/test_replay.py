@@ -13,7 +13,7 @@ from torchrl.envs import GymEnv, ParallelEnv, SerialEnv
 
 from rleval_nb import EvaluationError, load_run
 from rleval_nb.rollout import video
-from tests.conftest import need
+from tests.conftest import need, unavailable
 from tests.helpers import Countdown, Native, Painted, gaussian_actor, linear, on_path, transformed
 
 
@@ -34,7 +34,9 @@ def _video_extra():
 )
 @pytest.mark.parametrize("exploration", ["deterministic", "random"])
 def test_a_replay_is_that_very_episode(evaluator_for, env, exploration):
-    evaluator = evaluator_for(env, gaussian_actor(), num_trajectories=5, num_envs=3, seed=3, exploration_type=exploration)
+    evaluator = evaluator_for(
+        env, gaussian_actor(), num_trajectories=5, num_envs=3, seed=3, exploration_type=exploration
+    )
     result = evaluator.evaluate()
     evaluator.evaluate(gaussian_actor())
     replay = evaluator.replay(result, 4)  # seed 7, which lasts 4 steps
@@ -109,7 +111,8 @@ torch.manual_seed(0)
 policy = torch.nn.Sequential(torch.nn.Linear(17, 64), torch.nn.Tanh(), torch.nn.Linear(64, 6), torch.nn.Tanh())
 policy[2].weight.data *= 10
 import gymnasium as gym
-with Evaluator(lambda: gym.make("HalfCheetah-v5", width=32, height=32), policy, num_trajectories=5, max_steps=60) as evaluator:
+make_env = lambda: gym.make("HalfCheetah-v5", width=32, height=32)
+with Evaluator(make_env, policy, num_trajectories=5, max_steps=60) as evaluator:
     result = evaluator.evaluate()
     replay = evaluator.replay(result, 3)
 print(sum(replay.rewards.tolist()) == result.returns[3], replay.frames.shape, replay.frames.std() > 0)
@@ -117,7 +120,5 @@ print(sum(replay.rewards.tolist()) == result.returns[3], replay.frames.shape, re
     environment = {"MUJOCO_GL": "osmesa", **os.environ} if sys.platform == "linux" else None
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=environment)
     if "osmesa" in done.stderr.lower() or "glGetError" in done.stderr:
-        from tests.conftest import unavailable
-
         unavailable("OSMesa is not installed")
     assert done.stdout == "True (61, 32, 32, 3) True\n", done.stderr

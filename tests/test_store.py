@@ -43,7 +43,9 @@ def contents(folder):
 
 @pytest.fixture
 def stored(evaluator_for, tmp_path):
-    return lambda **options: evaluator_for(Countdown, linear(), **{"num_trajectories": 3, "run_dir": tmp_path, **options})
+    return lambda **options: evaluator_for(
+        Countdown, linear(), **{"num_trajectories": 3, "run_dir": tmp_path, **options}
+    )
 
 
 def score(evaluator, *biases, first_step=1):
@@ -91,7 +93,9 @@ def test_best_is_the_earliest_on_ties_and_a_foreign_result_is_refused(stored):
 
 def test_a_snapshot_reproduces_its_returns_in_a_new_process(evaluator_for, tmp_path):
     training = trained(normalised_pendulum(decay=0.99))
-    result = evaluator_for(normalised_pendulum, gaussian_actor(), train_env=training, run_dir=tmp_path, num_trajectories=2).evaluate()
+    result = evaluator_for(
+        normalised_pendulum, gaussian_actor(), train_env=training, run_dir=tmp_path, num_trajectories=2
+    ).evaluate()
     code = """
         import json, sys
         from rleval_nb import Evaluator, load_run
@@ -247,9 +251,10 @@ def test_a_real_write_limit_and_a_read_only_folder_let_training_go_on(tmp_path):
         from tests.helpers import Countdown, linear
 
         def attempt(folder):
-            with warnings.catch_warnings(record=True) as caught, Evaluator(Countdown, linear(), run_dir=folder) as evaluator:
-                for _ in range(30):
-                    evaluator.evaluate()
+            with warnings.catch_warnings(record=True) as caught:
+                with Evaluator(Countdown, linear(), run_dir=folder) as evaluator:
+                    for _ in range(30):
+                        evaluator.evaluate()
             print(len(evaluator.run.results), any("kept in memory" in str(each.message) for each in caught))
 
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
@@ -324,7 +329,8 @@ def test_reading_and_reporting_import_no_torch(tmp_path):
         import sys
         from rleval_nb import compare, load_run, report
         run = load_run(sys.argv[1])
-        report([run, run], sys.argv[2]), run.figure("normalizers"), run.to_pandas(), compare(run.best, run.latest), repr(run)
+        report([run, run], sys.argv[2]), run.figure("normalizers")
+        run.to_pandas(), compare(run.best, run.latest), repr(run)
         print("torch" in sys.modules)
     """
     assert output_of(code, SAMPLE, tmp_path / "report.html") == "False\n"

@@ -44,7 +44,11 @@ def program(cls):
     episodes = evaluator.evaluate_episodes(trained, seed=1)
     evaluator.shutdown()
     assert all(result.pop("val/fps") > 0 for result in results[:3])
-    return results, [sorted(each.keys()) for each in seen], {k: (v.tolist(), v.dtype) for k, v in episodes.exclude("env_index").items()}
+    return (
+        results,
+        [sorted(each.keys()) for each in seen],
+        {k: (v.tolist(), v.dtype) for k, v in episodes.exclude("env_index").items()},
+    )
 
 
 def test_the_same_program_gives_the_same_output():
@@ -62,7 +66,11 @@ def test_every_argument_and_method_is_there():
 
 @pytest.mark.parametrize(
     "option",
-    [{"episode_sampling": "first_done"}, {"collector_kwargs": {"postproc": print}}, {"collector_cls": type("Mine", (), {})}],
+    [
+        {"episode_sampling": "first_done"},
+        {"collector_kwargs": {"postproc": print}},
+        {"collector_cls": type("Mine", (), {})},
+    ],
 )
 def test_collector_arguments_that_would_change_the_result_warn(evaluator_for, option):
     with pytest.warns(UserWarning, match=f"{next(iter(option))}.*ignored"):
@@ -100,7 +108,9 @@ def test_a_video_recorder_is_dumped_at_the_step(evaluator_for, tmp_path, dump_vi
     def make_env():
         painted = Painted()
         painted.render_mode = "rgb_array"
-        return transformed(PixelRenderTransform(as_non_tensor=False), VideoRecorder(logger, "film", skip=1), env=lambda: painted)
+        return transformed(
+            PixelRenderTransform(as_non_tensor=False), VideoRecorder(logger, "film", skip=1), env=lambda: painted
+        )
 
     evaluator_for(make_env, wrapped(linear()), num_trajectories=2, dump_video=dump_video).evaluate(step=40)
     films = list(tmp_path.rglob("*.pt"))
@@ -136,7 +146,9 @@ def test_torchrls_hook_drives_it_in_a_trainer_with_normalisers(evaluator_for, tm
     trainer.train()
     final = evaluator.run.latest
     assert [result.step for result in evaluator.run.results] == [100, 200]
-    assert final.returns.tolist() == torchrl_loop(TransformedEnv(GymEnv("CartPole-v1"), norm.frozen_copy()), actor, range(3), 500)
+    assert final.returns.tolist() == torchrl_loop(
+        TransformedEnv(GymEnv("CartPole-v1"), norm.frozen_copy()), actor, range(3), 500
+    )
     assert rows(tmp_path / "run/scalars/evaluation/reward.csv")[-1] == [200, pytest.approx(final.mean)]
 
 

@@ -1,11 +1,9 @@
 """Takes TorchRL and Gymnasium envs apart into layers, and reaches into their workers."""
 
-import pickle
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import cloudpickle
 import gymnasium as gym
 import torch
 from torchrl.collectors import Collector, MultiCollector

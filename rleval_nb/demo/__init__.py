@@ -27,7 +27,7 @@ def open_in_lab(folder: Path) -> int:
     if os.name != "posix":
         return subprocess.call(command, cwd=folder)
     os.chdir(folder)
-    os.execv(sys.executable, command)  # so that JupyterLab gets Ctrl-C to itself
+    return os.execv(sys.executable, command)  # so that JupyterLab gets Ctrl-C to itself
 
 
 def train(folder: Path) -> int:

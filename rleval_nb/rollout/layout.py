@@ -5,7 +5,15 @@ from typing import Any
 
 import gymnasium as gym
 from tensordict import unravel_key
-from torchrl.envs import CatTensors, DTypeCastTransform, ObservationNorm, RenameTransform, RewardSum, StepCounter, Transform
+from torchrl.envs import (
+    CatTensors,
+    DTypeCastTransform,
+    ObservationNorm,
+    RenameTransform,
+    RewardSum,
+    StepCounter,
+    Transform,
+)
 
 from rleval_nb.adapters import envs
 from rleval_nb.adapters.normalizers import kind_of

@@ -27,7 +27,9 @@ class _OwnThread:
         return True
 
     def filter(self, record: logging.LogRecord) -> bool:
-        return record.thread != self.thread or (record.levelno >= logging.WARNING and not self.match(record.getMessage()))
+        return record.thread != self.thread or (
+            record.levelno >= logging.WARNING and not self.match(record.getMessage())
+        )
 
 
 @contextmanager

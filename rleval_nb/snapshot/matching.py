@@ -88,7 +88,10 @@ def _own(slot: Statistics, has_training: bool, unreached: str | None, match: Mat
     if slot.count is not None and slot.count <= _INCIDENTAL_SAMPLES:
         reason = "Pass train_env=, the training env or collector,"
         if unreached:
-            reason = f"The workers of train_env cannot be reached: {unreached}. Create the evaluator before they collect and evaluate before they close,"
+            reason = (
+                f"The workers of train_env cannot be reached: {unreached}. "
+                "Create the evaluator before they collect and evaluate before they close,"
+            )
         elif has_training:
             reason = "No normaliser of train_env matches it without guessing. Give both the same keys,"
         raise EvaluationError(f"The evaluation env's {slot.label} has no statistics. {reason} or pass {_cure(slot)}.")

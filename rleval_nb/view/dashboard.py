@@ -71,7 +71,7 @@ class Dashboard(anywidget.AnyWidget):
         self._received: deque[dict[str, Any]] = deque()
         self._pump = Pump(self._work, _FOLLOW_SECONDS / 4 if journal.is_reader else _UPDATE_SECONDS)
         self._next_refresh = 0.0
-        self._is_new = True
+        self.pages = 0  # how often a page has asked for the whole state
         super().__init__(_plotly_model=_Plotly.shared().model_id)
         self._comm_id = self.model_id
         self.on_msg(lambda _widget, content, _buffers: self._receive(content))
@@ -85,8 +85,8 @@ class Dashboard(anywidget.AnyWidget):
         state: dict[str, Any] = super().get_state(key, drop_defaults)
         if key is None:  # a new or reloaded page, which needs the whole history
             with self._lock:
-                whole = self._feed.everything() if self._is_new else self._feed.so_far()
-                self._is_new = False
+                whole = self._feed.so_far() if self.pages else self._feed.everything()
+                self.pages += 1
                 state["_history"] = _as_json({**whole, "number": self._number, "status": self._current_status()})
         return state
 

@@ -61,7 +61,8 @@ class Presenter:
         if remaining or keep_widget:
             self._outputs = remaining
         else:
-            self.close()
+            self._replace_outputs()
+            self._close_widget()
 
     def refresh_fallback(self) -> None:
         if self._outputs and self._fallback_events != len(self._journal.history.events):
@@ -69,20 +70,31 @@ class Presenter:
             for handle, _ in self._outputs:
                 handle.update(bundle, raw=True)
 
-    def close(self) -> None:
+    def _replace_outputs(self) -> None:
         outputs, self._outputs = self._outputs, []
         _presenting.discard(self)
-        if self._widget is None:
-            return
-        if not outputs and kernel.current() is not None:
-            return self._widget.settle()  # it sits inside another widget, where nothing could replace it
-        bundle = static_summary.bundle(self._journal.history, "Display the evaluator again for the live dashboard.")
+        caption = "Display the evaluator again for the live dashboard."
         for handle, _ in outputs:
-            handle.update(bundle, raw=True)
-        self._widget.close()
-        self._widget = None
+            handle.update(static_summary.bundle(self._journal.history, caption), raw=True)
+
+    def _close_widget(self) -> None:
+        if self._widget is not None:
+            self._widget.close()
+            self._widget = None
         if commands := self._commands():
             commands.detach()
+
+    def close(self) -> None:
+        """Turns the outputs into static summaries."""
+        if self._widget is None:
+            return
+        # Nothing can replace a view inside another widget, or an output from before a page reload.
+        stays_visible = kernel.current() is not None and (not self._outputs or self._widget.pages > 1)
+        self._replace_outputs()
+        if stays_visible:
+            self._widget.settle()
+        else:
+            self._close_widget()
 
 
 def display_run(journal: Journal) -> None:

@@ -76,7 +76,7 @@ def _estimate(field: str, name: str, colour: str, dots: str | None = None) -> li
         listed = {"showlegend": rows == "current"}
         traces.append(band(shade, **listed, **_bound("band", field, rows=rows)))
         if dots is not None:
-            marker = {"size": 4, "color": translucent(shade, 0.4)}
+            marker = {"size": 4, "color": translucent(shade, 0.55)}
             traces.append(_markers("episode", marker, **listed, **_bound("dots", dots, rows=rows)))
         traces.append(line(label, shade, **_bound("line", field, 0, rows=rows)))
     if dots is not None:

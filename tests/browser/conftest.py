@@ -82,7 +82,9 @@ def _write_kernel(home, name, python_path):
     folder.mkdir(parents=True)
     command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
     environment = {"PYTHONPATH": os.pathsep.join(map(str, python_path))}
-    (folder / "kernel.json").write_text(json.dumps({"argv": command, "display_name": name, "language": "python", "env": environment}))
+    (folder / "kernel.json").write_text(
+        json.dumps({"argv": command, "display_name": name, "language": "python", "env": environment})
+    )
 
 
 class Lab:

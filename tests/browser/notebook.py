@@ -16,7 +16,9 @@ class Notebook:
         self.folder = lab.folder / name
         self.folder.mkdir()
         self.path = self.folder / "training.ipynb"
-        document = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(textwrap.dedent(c).strip()) for c in cells])
+        document = nbformat.v4.new_notebook(
+            cells=[nbformat.v4.new_code_cell(textwrap.dedent(c).strip()) for c in cells]
+        )
         document.metadata.kernelspec = {"name": kernel, "display_name": kernel, "language": "python"}
         nbformat.write(document, self.path)
         page.goto(f"{lab.url}/lab/workspaces/{name}/tree/{name}/training.ipynb?token={lab.token}")
@@ -25,7 +27,9 @@ class Notebook:
 
     def _wait_for_kernel(self):
         kernel = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
-        self.page.wait_for_function(f"{kernel}?.status === 'idle' && {kernel}.connectionStatus === 'connected'", timeout=60_000)
+        self.page.wait_for_function(
+            f"{kernel}?.status === 'idle' && {kernel}.connectionStatus === 'connected'", timeout=60_000
+        )
 
     def command(self, name, **arguments):
         self.page.evaluate("([name, args]) => { window.jupyterapp.commands.execute(name, args) }", [name, arguments])
@@ -65,7 +69,9 @@ class Notebook:
 
     @property
     def is_busy(self):
-        return self.page.evaluate(f"{_CURRENT}.content.model.cells.length && [...{_CURRENT}.content.model.cells].some(cell => cell.executionState === 'running')")
+        return self.page.evaluate(
+            f"[...{_CURRENT}.content.model.cells].some(cell => cell.executionState === 'running')"
+        )
 
     def touch(self, name):
         (self.folder / name).touch()
@@ -87,7 +93,9 @@ def plot(scope, name):
 
 
 def trace(scope, figure, name, axis="y"):
-    return plot(scope, figure).evaluate("(plot, [name, axis]) => plot.data.find(t => t.name === name)?.[axis] ?? []", [name, axis])
+    return plot(scope, figure).evaluate(
+        "(plot, [name, axis]) => plot.data.find(t => t.name === name)?.[axis] ?? []", [name, axis]
+    )
 
 
 def wait_for_points(scope, figure, name, count):

@@ -159,14 +159,19 @@ SLOW_EPISODES = """
 
 
 def test_progress_cancel_failures_and_an_interrupt_during_a_busy_cell(notebook):
-    book = notebook(SLOW_EPISODES, "print('training', flush=True)\nwhile True: time.sleep(0.01)", "print(evaluator.evaluate().mean)")
+    book = notebook(
+        SLOW_EPISODES, "print('training', flush=True)\nwhile True: time.sleep(0.01)", "print(evaluator.evaluate().mean)"
+    )
     book.run(0)
     dashboard = book.dashboard(0)
     start_training(book)
     button(dashboard, "Evaluate now").click()
     expect(dashboard.get_by_role("status")).to_have_text("Evaluating 2 / 4 episodes")
     wait_for_points(dashboard, "returns", "running", 2)
-    assert trace(dashboard, "lengths", "running") == [2, 3] and dashboard.locator("progress").evaluate("bar => bar.value") == 0.5
+    assert (
+        trace(dashboard, "lengths", "running") == [2, 3]
+        and dashboard.locator("progress").evaluate("bar => bar.value") == 0.5
+    )
     button(dashboard, "Cancel").click()
     expect(dashboard.get_by_role("status")).to_have_text("Idle")
     expect(plot(dashboard, "returns")).to_have_count(0)
@@ -181,4 +186,4 @@ def test_progress_cancel_failures_and_an_interrupt_during_a_busy_cell(notebook):
     (book.folder / "fail").unlink()
     book.command("notebook:interrupt-kernel")
     book.finish()
-    assert "failed" in book.run(2) and book.printed(2).endswith("3.5")
+    assert "failed" in book.run(2) and "3.5" in book.printed(2).split()

@@ -55,7 +55,9 @@ def test_every_interaction_during_a_busy_cell(notebook):
     expect(tiles.nth(1)).to_contain_text("11.0")
     assert trace(dashboard, "metric: effort", "effort") == [22, 66, 44]
     assert trace(dashboard, "success", "ever") == [pytest.approx(4 / 6)] * 3
-    expect(dashboard.locator(".rl-warning").first).to_contain_text("feature one (env.transform[0]): the scale is at its floor")
+    expect(dashboard.locator(".rl-warning").first).to_contain_text(
+        "feature one (env.transform[0]): the scale is at its floor"
+    )
     screenshot(dashboard, "overview")
 
     click_at(dashboard, "returns", 2000, 18)
@@ -69,7 +71,9 @@ def test_every_interaction_during_a_busy_cell(notebook):
     dashboard.locator("tbody tr").first.click()
     expect(dashboard).to_contain_text("The return matches the recorded 18")
     assert trace(dashboard, "replay", "reward") == [3] * 6
-    book.page.wait_for_function("video => video.videoWidth === 48 && video.currentTime > 0", arg=dashboard.locator("video").element_handle())
+    book.page.wait_for_function(
+        "video => video.videoWidth === 48 && video.currentTime > 0", arg=dashboard.locator("video").element_handle()
+    )
     screenshot(dashboard, "episodes")
 
     button(dashboard, "Pin as baseline").click()
@@ -112,7 +116,8 @@ def test_themes_and_widths(notebook):
     book.page.wait_for_function(is_light, arg=plot(dashboard, "returns").element_handle())
     expect(book.page.locator("#jupyterlab-splash")).to_have_count(0)
     fits = """root => root.scrollWidth <= root.clientWidth && root.getBoundingClientRect().right <= innerWidth &&
-        [...root.querySelectorAll('.js-plotly-plot')].every(p => !p.clientWidth || p._fullLayout.width === p.clientWidth)"""
+        [...root.querySelectorAll('.js-plotly-plot')]
+            .every(plot => !plot.clientWidth || plot._fullLayout.width === plot.clientWidth)"""
     try:
         for width in (700, 1600):
             book.page.set_viewport_size({"width": width, "height": 2000})
@@ -150,13 +155,6 @@ def test_two_views_two_evaluators_a_reload_and_shutdown(notebook):
             assert trace(book.dashboard(index), "returns", "mean") == expected
 
     check()
-    book.start(3)
-    expect(book.cell(3).locator(".jp-OutputArea")).to_contain_text("busy")
-    book.reload()
-    expect(book.cell(3)).to_be_visible()
-    book.touch("stop")
-    check()
-
     book.run(4)
     assert "2 evaluations" in book.outputs(0)[0]["data"]["text/html"]  # the fallback
     check()
@@ -172,6 +170,17 @@ def test_two_views_two_evaluators_a_reload_and_shutdown(notebook):
     book.run(6)
     button(book.dashboard(6), "Evaluate now").click()
     wait_for_points(book.dashboard(6), "returns", "mean", 3)
+
+    book.start(3)
+    expect(book.cell(3).locator(".jp-OutputArea")).to_contain_text("busy")
+    book.reload()
+    expect(book.cell(3)).to_be_visible()
+    book.touch("stop")
+    wait_for_points(book.dashboard(6), "returns", "mean", 3)
+    assert trace(book.dashboard(2), "returns", "mean") == [5]
+    book.run(5)  # the page has forgotten which output to replace, so the widget has to stay
+    button(book.dashboard(6), "Evaluate now").click()
+    wait_for_points(book.dashboard(6), "returns", "mean", 4)
 
 
 def test_running_the_set_up_cell_ten_times_leaves_no_pile(notebook):
@@ -195,7 +204,9 @@ def test_a_stored_run_follows_its_writer_without_torch_or_buttons(notebook, eval
 
     writer = evaluator_for(Countdown, linear(), run_dir=tmp_path, num_trajectories=2)
     writer.evaluate()
-    book = notebook(f"import sys\nfrom rleval_nb import load_run\nload_run({str(tmp_path)!r})", "print('torch' in sys.modules)")
+    book = notebook(
+        f"import sys\nfrom rleval_nb import load_run\nload_run({str(tmp_path)!r})", "print('torch' in sys.modules)"
+    )
     book.run(0)
     dashboard = book.dashboard(0)
     wait_for_points(dashboard, "returns", "mean", 1)

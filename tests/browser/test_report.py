@@ -20,7 +20,9 @@ def test_a_report_has_the_scores_first_and_the_dashboards_views(open_report, tmp
     body = page.locator("body")
     expect(page.locator(".rl-tile > span")).to_contain_text(["Final", "Best", "Confirmed"])
     expect(page.locator(".rl-tile > strong")).to_contain_text(["6.00", "9.00", "12.0"])
-    expect(page.locator("h2")).to_have_text(["Findings", "Curves", "Episodes", "Normalisers", "Evaluations", "Protocol"])
+    expect(page.locator("h2")).to_have_text(
+        ["Findings", "Curves", "Episodes", "Normalisers", "Evaluations", "Protocol"]
+    )
     expect(body).to_contain_text("ValueError: an example")
     expect(page.locator("body > .rl-details").first).to_contain_text("Sample > VecNormV2")
     page.wait_for_function("document.querySelector('video').videoWidth === 48")
@@ -55,7 +57,11 @@ def test_text_stays_text_in_the_page_and_the_csv(open_report, tmp_path):
 
 def test_several_runs_are_grouped_by_name(open_report, tmp_path):
     runs = [
-        run_of(learning_curve(10 + seed, seed=seed) + shift + 40 * seed, [step * (900 + 50 * seed) for step in range(10 + seed)], name)
+        run_of(
+            learning_curve(10 + seed, seed=seed) + shift + 40 * seed,
+            [step * (900 + 50 * seed) for step in range(10 + seed)],
+            name,
+        )
         for name, shift in (("tuned", 300), ("default", 0))
         for seed in range(3)
     ]
@@ -74,8 +80,11 @@ def test_the_drift_map_stays_readable(open_report, tmp_path, features, rows):
     page = open_report(run_of(learning_curve(15), features=features).to_html(tmp_path / "report.html"))
     drift = plot(page, "drift")
     assert drift.evaluate("plot => [plot.data[0].z.length, plot.data[0].z[0].length]") == [15, rows]
-    assert 3 <= drift.locator(".yaxislayer-above .ytick").count() <= 16
+    assert 3 <= drift.locator(".ytick text").count() <= 16
     screenshot(page.locator(".rl-normalizer"), f"drift-{features}")
+    click_at(page.locator("body"), "drift", 7000, 2)
+    page.wait_for_function("plot => plot.data.length === 1", arg=plot(page, "mean").element_handle(), timeout=5000)
+    assert trace(page, "mean", "220–329" if rows == 64 else "2")
     if features == 400:
         page.get_by_label("Feature").select_option("399")
         assert plot(page, "mean").evaluate("plot => plot.data.map(each => each.name)") == ["399"]
@@ -91,7 +100,10 @@ def test_a_huge_run_is_thinned_for_display_and_keeps_its_extremes(open_report, t
     assert len(dots) < 2100 and (min(dots), max(dots)) == (-9000, 5000)
     screenshot(plot(page, "returns"), "huge")
     plot(page, "returns").evaluate("plot => Plotly.relayout(plot, {'xaxis.range': [5_000_000, 5_009_000]})")
-    page.wait_for_function("plot => plot.data.find(t => t.name === 'episode').y.length === 12 * 20", arg=plot(page, "returns").element_handle())
+    page.wait_for_function(
+        "plot => plot.data.find(t => t.name === 'episode').y.length === 12 * 20",
+        arg=plot(page, "returns").element_handle(),
+    )
     with page.expect_download() as download:
         button(page, "Download episodes").click()
     assert len(download.value.path().read_text().splitlines()) == 1 + 200_000

@@ -129,7 +129,7 @@ export function episodesView(store, plots, commands) {
         h("button", { class: "rl-chip", "data-key": `${result}-${episode}`, onclick: () => store.choose({ selected: result, episode }) }, `#${result}, episode ${episode}`),
       ),
     ]);
-    refill(details, row.about.details, () => row.about.details.map(([label, text]) => h("div", {}, h("dt", {}, label), h("dd", {}, text))));
+    refill(details, row.about.details, () => row.about.details.map(([label, text]) => h("div", { class: text.length > 40 && "rl-wide" }, h("dt", {}, label), h("dd", {}, text))));
   }
 
   const how = h("details", { class: "rl-fold" }, h("summary", {}, "How it was measured"), details);

@@ -15,8 +15,9 @@ function themed(layout, element, zoom) {
     gridcolor: "rgba(128, 133, 144, 0.18)",
     zerolinecolor: "rgba(128, 133, 144, 0.45)",
     automargin: true,
+    tickangle: 0,
     ...layout[name],
-    title: { ...layout[name].title, standoff: 6 },
+    title: { ...layout[name].title, standoff: 6, font: { size: 11 } },
     ...(zoom[name] && { range: [...zoom[name]], autorange: false }),
   });
   return {
@@ -34,6 +35,13 @@ function themed(layout, element, zoom) {
     xaxis: axis("xaxis"),
     yaxis: axis("yaxis"),
   };
+}
+
+// Steps are whole numbers, which plotly's own ticks ignore over a short range.
+function wholeTicks(traces) {
+  const steps = [...new Set(traces.flatMap((trace) => trace.x ?? []).filter((x) => x != null))];
+  const span = steps.reduce((a, b) => Math.max(a, b), -Infinity) - steps.reduce((a, b) => Math.min(a, b), Infinity);
+  return steps.length && span < 6 ? { tickvals: steps, tickformat: ",d" } : {};
 }
 
 export class Plot {
@@ -63,11 +71,9 @@ export class Plot {
     this.drawn = key;
     const traces = bindTraces(figure, this.store, { ...this.context, range: this.zoom.xaxis });
     const layout = themed(figure.layout, area, this.zoom);
-    const steps = new Set(traces.flatMap((trace) => trace.x ?? []).filter((x) => x != null));
-    if (figure.section !== "episodes" && steps.size && !this.zoom.xaxis && Math.max(...steps) - Math.min(...steps) < 6) {
-      // Steps are whole numbers, which plotly's own ticks ignore over a short range.
-      Object.assign(layout.xaxis, steps.size > 1 ? { dtick: 1 } : { tickvals: [...steps] }, { tickformat: ",d" });
-    }
+    if (figure.section === "episodes") layout.yaxis.dtick = Math.ceil(traces[0].x.length / 8);
+    else if (!this.zoom.xaxis) Object.assign(layout.xaxis, wholeTicks(traces));
+    if (!layout.xaxis.tickvals && area.clientWidth < 260) layout.xaxis.nticks = 3;
     if (this.context.shapes) layout.shapes = [...(layout.shapes ?? []), ...this.context.shapes];
     this.Plotly.react(area, traces, layout, PLOT_CONFIG);
     if (isFirst) {

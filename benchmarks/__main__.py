@@ -1,0 +1,19 @@
+"""python -m benchmarks [speed] [overhead] [long_run]. Run it on an otherwise idle machine."""
+
+import importlib
+import logging
+import sys
+import warnings
+
+import torch
+import torchrl  # noqa: F401  (it sets its logger's level when it is imported)
+
+torch.set_num_threads(1)
+torch.manual_seed(0)
+warnings.simplefilter("ignore")
+logging.getLogger("torchrl").setLevel(logging.ERROR)
+
+print("| Figure | Measured | Target | |\n| --- | --- | --- | --- |")
+for name in sys.argv[1:] or ["speed", "overhead", "long_run"]:
+    for figure in importlib.import_module(f"benchmarks.{name}").figures():
+        print(figure, flush=True)

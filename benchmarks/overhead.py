@@ -1,0 +1,92 @@
+"""What evaluation costs the training, and how that scales."""
+
+import statistics
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+
+import torch
+from torch import nn
+
+from benchmarks.speed import Task
+from benchmarks.timing import Figure, median_ratio, seconds
+from rleval_nb import Evaluator
+
+
+def _training() -> Iterator[Figure]:
+    task = Task("Pendulum-v1")
+    optimiser = torch.optim.Adam(task.actor.parameters(), 1e-4)
+
+    def block() -> None:
+        with torch.no_grad():
+            batch = task.training.rollout(400, task.actor, break_when_any_done=False)
+        for _ in range(100):
+            optimiser.zero_grad()
+            task.actor.get_dist(batch).log_prob(batch["action"]).mean().neg().backward()
+            optimiser.step()
+
+    def block_with(evaluator: Evaluator) -> None:
+        evaluator.trigger_eval()
+        block()
+        evaluator.wait()
+
+    with ExitStack() as cleanup:
+        actions = {"alone": block}
+        for backend in ("thread", "process"):
+            evaluator = cleanup.enter_context(Evaluator(task.env, task.actor, train_env=task.training, backend=backend))
+            evaluator.dashboard()
+            evaluator.evaluate()
+            actions[backend] = partial(block_with, evaluator)
+        rounds = [{name: seconds(action) for name, action in actions.items()} for _ in range(21)]
+    yield Figure("Training block alone (ms)", 1e3 * statistics.median(each["alone"] for each in rounds))
+    for backend, target in (("thread", "<= 1.2"), ("process", "<= 1.08")):
+        yield Figure(
+            f"Block plus one evaluation, over the block: {backend}", median_ratio(rounds, backend, "alone"), target
+        )
+
+
+def _calls() -> Iterator[Figure]:
+    with Evaluator("Pendulum-v1", nn.Linear(3, 1), every=10**9) as evaluator:
+        evaluator.dashboard()
+        yield Figure(
+            "tick with nothing due (µs)", 10 * seconds(lambda: any(map(evaluator.tick, range(100_000)))), "<= 5"
+        )
+    large = nn.Sequential(nn.Linear(3, 1000), *(nn.Linear(1000, 1000) for _ in range(10)), nn.Linear(1000, 1))
+    with Evaluator("Pendulum-v1", large, num_trajectories=1, max_steps=1) as evaluator:
+        rounds, clones = [], []
+        for _ in range(15):
+            # Both keep their copies for a while, so that both pay for fresh memory.
+            clone = seconds(lambda: clones.append([parameter.detach().clone() for parameter in large.parameters()]))
+            rounds.append({"clone": clone, "trigger": seconds(evaluator.trigger_eval)})
+            evaluator.wait()
+            del clones[:-4]
+    yield Figure("trigger_eval over a plain clone, 10M parameters", median_ratio(rounds, "trigger", "clone"), "<= 1.5")
+
+
+def _scaling() -> Iterator[Figure]:
+    task = Task("Pendulum-v1")
+    make = partial(Evaluator, task.env, task.actor, train_env=task.training)
+    with make() as few, make(num_trajectories=200) as many:
+        few.evaluate(), many.evaluate()
+        rounds = [{"few": seconds(few.evaluate), "many": seconds(many.evaluate)} for _ in range(5)]
+    yield Figure("Time for ten times the episodes", median_ratio(rounds, "many", "few"), "<= 11")
+
+    def evaluations(count: int) -> float:
+        with make(num_trajectories=1, max_steps=20) as evaluator:
+            evaluator.evaluate()
+            return seconds(lambda: [evaluator.evaluate() for _ in range(count)])
+
+    rounds = [{"few": evaluations(50), "many": evaluations(500)} for _ in range(5)]
+    yield Figure("Time for ten times the evaluations", median_ratio(rounds, "many", "few"), "<= 11")
+
+    task = Task("HalfCheetah-v5")
+    make = partial(Evaluator, task.env, task.actor, train_env=task.training, backend="process")
+    with make() as one, make(num_workers=2) as two:
+        one.evaluate(), two.evaluate()
+        rounds = [{"one": seconds(one.evaluate), "two": seconds(two.evaluate)} for _ in range(5)]
+    yield Figure("HalfCheetah: speed-up from one worker process to two", median_ratio(rounds, "one", "two"))
+
+
+def figures() -> Iterator[Figure]:
+    for part in (_training, _calls, _scaling):
+        yield from part()

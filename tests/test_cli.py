@@ -1,0 +1,47 @@
+"""The rleval command."""
+
+import os
+
+import pytest
+
+from rleval_nb.cli import main
+from tests.synthetic import run_of
+from tests.test_store import SAMPLE
+
+
+def test_show_prints_a_row_for_each_run(tmp_path, capsys):
+    run_of([], name="empty\x1b[2J", folder=tmp_path)
+    assert main(["show", str(SAMPLE), str(tmp_path)]) == 0
+    _, sample, empty = (line.split()[1:] for line in capsys.readouterr().out.splitlines())
+    assert sample == ["sample", "4", "30", "6.00", "1.03", "to", "11.0", "9.00", "20", "12.0", "1"]
+    assert empty == [r"empty\x1b[2J", "0", *"------", "0"]
+
+
+def test_report_writes_one_file_for_several_runs(tmp_path):
+    run_of([[1, 2]], name="other", folder=tmp_path / "other")
+    assert main(["report", str(SAMPLE), str(tmp_path / "other"), "-o", str(tmp_path / "out.html")]) == 0
+    assert "sample against other: inconclusive" in (tmp_path / "out.html").read_text()
+
+
+def test_errors_say_what_is_wrong_without_a_traceback(tmp_path, capsys):
+    (tmp_path / "run.sqlite").write_text("not a database, and long enough to be looked at" * 9)
+    for arguments, message in (
+        (["show", str(tmp_path / "nothing")], "There is no run in"),
+        (["show", str(tmp_path)], "is foreign"),
+        (["report", str(SAMPLE), "-o", str(tmp_path)], "is a folder"),
+    ):
+        assert main(arguments) == 1 and message in capsys.readouterr().err
+    with pytest.raises(SystemExit, match="2"):
+        main(["show"])
+
+
+def test_demo_opens_a_copy_and_keeps_the_users_edits(tmp_path, monkeypatch):
+    started = []
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "execv", lambda _, command: started.append(command) or 0)
+    copy = tmp_path / "mine" / "quickstart.ipynb"
+    main(["demo", "--out", str(copy.parent)])
+    assert "ClipPPOLoss" in copy.read_text() and started[0][1:4] == ["-m", "jupyterlab", "quickstart.ipynb"]
+    copy.write_text("edited")
+    main(["demo", "--out", str(copy.parent)])
+    assert copy.read_text() == "edited"
