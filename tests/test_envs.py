@@ -12,8 +12,11 @@ import torch
 from tensordict.nn import TensorDictModule
 from torch import nn
 from torchrl.envs import (
+    CatFrames,
     CatTensors,
+    Compose,
     EnvCreator,
+    FrameSkipTransform,
     GymEnv,
     GymWrapper,
     ParallelEnv,
@@ -40,6 +43,8 @@ from tests.helpers import (
     linear,
     on_path,
     plain_loop,
+    torchrl_loop,
+    trained,
     transformed,
     walk_returns,
     wrapped,
@@ -180,6 +185,60 @@ def test_the_training_env_is_refused_as_the_evaluation_env(evaluate, as_factory)
     env = transformed()
     with pytest.raises(EvaluationError, match="is the training env"):
         evaluate((lambda: env) if as_factory else env, linear(), train_env=env)
+
+
+def test_a_transform_that_training_or_other_rows_share_is_refused(evaluate):
+    shared = Compose(VecNormV2(["observation"]))
+
+    def make_env():
+        return TransformedEnv(GymWrapper(Countdown()), shared)
+
+    training = trained(make_env())
+    with pytest.raises(EvaluationError, match="shares a transform"):
+        evaluate(make_env, linear(), train_env=training)
+    assert not shared[0].frozen
+    with pytest.raises(EvaluationError, match="inside the factory"):
+        evaluate(make_env, linear())
+
+
+@pytest.mark.parametrize("used", [False, True])
+def test_cloned_transforms_get_buffers_of_their_own(evaluate, used):
+    def stacked():
+        return transformed(CatFrames(2, dim=-1, in_keys=["observation"]))
+
+    training, policy = stacked(), wrapped(nn.Linear(6, 1))
+    start = training.reset(seed=50) if used else None
+    result = evaluate(
+        lambda: TransformedEnv(GymWrapper(Countdown()), training.transform.clone()), policy, num_trajectories=3
+    )
+    assert result.returns == pytest.approx(torchrl_loop(stacked(), policy, range(3), 9), rel=1e-5)
+    if used:
+        assert training.rand_step(start)["next", "observation"].tolist() == [0, 50, 1, 1, 50, 1]
+
+
+def test_a_sum_under_a_frame_skip_loses_no_frames(evaluate):
+    result = evaluate(
+        lambda: transformed(RewardSum(), FrameSkipTransform(2), Unknown(), env=Endless),
+        linear(),
+        num_trajectories=1,
+        max_steps=3,
+    )
+    assert result.returns.tolist() == [6]
+
+
+def test_an_env_that_resets_itself(evaluate):
+    result = evaluate(
+        lambda: GymEnv("Pendulum-v1", auto_reset=True, max_episode_steps=4),
+        policy := nn.Linear(3, 1),
+        num_trajectories=2,
+    )
+    assert result.returns == pytest.approx(plain_loop(lambda: gym.make("Pendulum-v1"), policy, [0, 1], 4), rel=1e-5)
+
+
+def test_a_live_module_inside_the_env_is_pointed_out(evaluate):
+    encoder = TensorDictModule(nn.Linear(3, 3), ["observation"], ["observation"])
+    result = evaluate(lambda: transformed().append_transform(encoder), linear(), num_trajectories=1)
+    assert "no snapshot holds" in result.warnings[0]
 
 
 def test_an_env_creator_stays_as_it_is(evaluate):

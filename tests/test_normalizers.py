@@ -460,6 +460,23 @@ def test_a_subclass_runs_itself_on_the_general_path(evaluate):
     assert result.provenance["path"] == "general"
 
 
+def test_a_gymnasium_subclass_runs_itself_too(evaluate):
+    class Clipped(gym.wrappers.NormalizeObservation):
+        def observation(self, observation):
+            return super().observation(observation).clip(-0.3, 0.3)
+
+    training, policy = run_gym(Clipped(gym.make("Pendulum-v1"))), nn.Linear(3, 1)
+    result = evaluate(lambda: Clipped(gym.make("Pendulum-v1")), policy, train_env=training, **SHORT)
+    training.update_running_mean = False
+    assert result.returns == pytest.approx(plain_loop(lambda: training, policy, [0, 1], 15), rel=1e-5)
+
+
+def test_a_normaliser_of_the_users_own_is_pointed_out(evaluate):
+    mine = Unknown()
+    mine.register_buffer("mean", torch.zeros(3))
+    assert "state in Unknown" in evaluate(Countdown, linear(), train_env=transformed(mine)).warnings[0]
+
+
 def test_statistics_are_read_under_the_normalisers_lock(evaluator_for):
     training = trained(normalised_pendulum(), 10)
     evaluator, norm = (

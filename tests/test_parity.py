@@ -5,7 +5,7 @@ from functools import partial
 import gymnasium as gym
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from tensordict.nn import AddStateIndependentNormalScale, NormalParamExtractor, TensorDictModule
 from torch import nn
@@ -46,6 +46,8 @@ def test_any_stack_of_known_transforms(names):
     def make_env(path="fast"):
         return on_path(path, *(transform for name in names for transform in PIECES[name]()))
 
+    if {"clip rewards", "scale rewards"} <= set(names):  # TorchRL cannot scale a clipped reward
+        assume(names.index("scale rewards") < names.index("clip rewards"))
     torch.manual_seed(0)
     training = trained(make_env(), 20)
     policy = wrapped(nn.Linear(training.observation_spec["observation"].shape[-1], 1))

@@ -3,8 +3,10 @@
 import copy
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
+from gymnasium.wrappers.utils import RunningMeanStd
 from tensordict import TensorDict
 from tensordict.nn import CompositeDistribution, TensorDictModule, TensorDictSequential, set_composite_lp_aggregate
 from torch import nn
@@ -18,6 +20,7 @@ from torchrl.modules import (
     OrnsteinUhlenbeckProcessModule,
     ProbabilisticActor,
     QValueActor,
+    RandomPolicy,
 )
 from torchrl.objectives import ClipPPOLoss, DQNLoss
 
@@ -245,6 +248,51 @@ def test_plain_attributes_are_part_of_the_snapshot(evaluator_for):
     assert evaluator.evaluate().returns.tolist() == [11 + 12]
 
 
+class Shifted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.shift, self.moments, self.gain = torch.zeros(1), RunningMeanStd(), 1.0
+
+    def forward(self, observation):
+        return (self.shift + float(self.moments.mean)).expand(len(observation), 1) * self.gain
+
+
+@pytest.mark.parametrize("given", ["policy", "policy_factory"])
+def test_unregistered_arrays_come_with_a_module_and_other_numbers_warn(evaluator_for, given):
+    options = {given: Shifted() if given == "policy" else lambda _: Shifted()}
+    evaluator, trained = evaluator_for(Countdown, num_trajectories=1, **options), Shifted()
+    trained.shift, trained.moments.mean = torch.ones(1), np.array(2.0)
+    result = evaluator.evaluate(trained)
+    assert (result.mean, result.warnings) == (6, [])
+    trained.gain = 5.0
+    assert "other values for 'gain'" in evaluator.evaluate(trained).warnings[0]
+
+
+def test_state_that_no_snapshot_holds_is_pointed_out(evaluate):
+    class Table:
+        def __init__(self):
+            self.action = torch.ones(1, 1)
+
+        def __call__(self, tensordict):
+            return tensordict.set("action", self.action)
+
+    actor = wrapped(linear())
+    for options in ({"policy": Table()}, {"policy_factory": lambda _: lambda tensordict: actor(tensordict)}):
+        assert "no snapshot holds" in evaluate(Countdown, num_trajectories=1, **options).warnings[0]
+
+
+@PATHS
+def test_a_random_baseline(evaluate, path):
+    result = evaluate(
+        partial(env_on, path),
+        RandomPolicy(pendulum().action_spec),
+        num_trajectories=3,
+        max_steps=200,
+        metrics_fn=lambda batch: {"spread": batch["action"].std(0).mean()},
+    )
+    assert result["eval/spread"] == pytest.approx(4 / 12**0.5, rel=0.15)
+
+
 class Gain(nn.Linear):
     def __init__(self):
         super().__init__(3, 1)
@@ -339,9 +387,16 @@ def test_policy_factory_uses_the_weights_given_last(evaluator_for):
     assert evaluator.evaluate().mean == 10
 
 
-def test_a_factory_that_hands_out_the_live_policy_cannot_overwrite_it(evaluator_for):
+@pytest.mark.parametrize("whole", [True, False])
+def test_a_factory_that_hands_out_the_live_policy_cannot_overwrite_it(evaluator_for, whole):
     live = linear()
-    evaluator = evaluator_for(Countdown, policy_factory=lambda _: live, num_trajectories=1)
+
+    def factory(_env):
+        new = linear()
+        new.bias = live.bias
+        return live if whole else new
+
+    evaluator = evaluator_for(Countdown, policy_factory=factory, num_trajectories=1)
     assert evaluator.evaluate(linear(bias=9)).mean == 18
     assert live.bias.item() == 1 and live.training
 

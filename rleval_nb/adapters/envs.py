@@ -7,7 +7,16 @@ from typing import Any
 import gymnasium as gym
 import torch
 from torchrl.collectors import Collector, MultiCollector
-from torchrl.envs import Compose, EnvBase, GymWrapper, ParallelEnv, SerialEnv, TransformedEnv, VecGymEnvTransform
+from torchrl.envs import (
+    Compose,
+    EnvBase,
+    GymWrapper,
+    ParallelEnv,
+    SerialEnv,
+    Transform,
+    TransformedEnv,
+    VecGymEnvTransform,
+)
 
 from rleval_nb.adapters import pipes
 
@@ -94,6 +103,22 @@ def local_stacks(env: Any, path: str = "env") -> Iterator[Stack]:
     yield stack
     for worker in local_workers(stack):
         yield from local_stacks(worker, stack.worker_path)
+
+
+def identities(env: Any) -> set[int]:
+    """The simulators and layers of an env, to tell whether two envs share any."""
+    return {id(part) for stack in local_stacks(env) for part in (stack.core, *(each.target for each in stack.layers))}
+
+
+def unshare_buffers(env: Any) -> None:
+    """``Transform.clone`` is shallow, so a cloned CatFrames would write to the original's frames."""
+    for layer in (layer for stack in local_stacks(env) for layer in stack.layers):
+        for store in (vars(layer.target), layer.target._buffers) if isinstance(layer.target, Transform) else ():
+            for name, value in store.items():
+                if isinstance(value, torch.nn.UninitializedBuffer):
+                    store[name] = torch.nn.UninitializedBuffer(device=value.device, dtype=value.dtype)  # type: ignore[call-arg]
+                elif type(value) is torch.Tensor:
+                    store[name] = value.detach().clone()
 
 
 def count_workers(stack: Stack) -> int:

@@ -92,6 +92,10 @@ class Kind:
     def keys(self, target: Any) -> list[tuple[Key, Key]]:
         return [(unravel_key(a), unravel_key(b)) for a, b in zip(target.in_keys, target.out_keys, strict=False)]
 
+    def knows(self, target: Any) -> bool:
+        """Whether ``substitute`` does all that it does. A subclass may do more."""
+        return type(target) in self.types
+
     def config(self, target: Any) -> dict[str, Any]:
         return {"decay": float(target.decay), "eps": float(target.eps)}
 
@@ -378,6 +382,9 @@ class _NormalizeReward(_GymNormalizer):
     name = "NormalizeReward"
     types = (gym.wrappers.NormalizeReward, gym.wrappers.vector.NormalizeReward)
     key, attribute = "reward", "return_rms"
+
+    def knows(self, target: Any) -> bool:
+        return True  # whatever it does to the reward must not count
 
     def affine(self, raw: Raw, config: Config) -> Affine:
         return Affine(np.zeros_like(raw["mean"]), np.asarray(np.sqrt(raw["var"] + config["eps"])))

@@ -9,6 +9,7 @@ from tensordict import TensorDictBase, unravel_key
 from tensordict.nn import TensorDictModuleBase
 from torch import nn
 from torchrl.envs import TensorDictPrimer
+from torchrl.modules import RandomPolicy
 from torchrl.modules.utils import get_primers_from_module
 
 from rleval_nb.adapters import envs, torch_internals
@@ -20,16 +21,24 @@ from rleval_nb.snapshot.policy_copy import copy_apart
 from rleval_nb.snapshot.weights import Weights
 
 
-def _from_factory(factory: Callable[[Any], Any], env: Any) -> Any:
+def _from_factory(factory: Callable[[Any], Any], env: Any, findings: list[Finding]) -> Any:
     held = references.reachable(factory)
     policy = factory(env)
     if not callable(policy):
         raise EvaluationError(f"policy_factory returned a {type(policy).__name__}. Return a module or a callable.")
+    if isinstance(policy, nn.Module):
+        loaded = (*policy.modules(), *weights.tensors_of(policy).values(), *weights.attribute_owners(policy).values())
+        if not {id(item) for item in held}.isdisjoint(map(id, loaded)):
+            return copy_apart(policy)  # it handed out something live, which loading would overwrite
+    if references.trainable(held) & references.trainable(references.reachable(policy)):
+        findings.append(
+            Finding(
+                "policy_factory's policy uses a trainable module from outside, which no snapshot holds. "
+                "Build a new module in the factory, and pass the live one as the weights."
+            )
+        )
     if not isinstance(policy, nn.Module):
         return policy
-    existing = {id(item) for item in held if isinstance(item, nn.Module)}
-    if any(id(module) in existing for module in policy.modules()):
-        return copy_apart(policy)  # it handed out a live module, which loading would overwrite
     policy = torch_internals.uncompiled(policy)
     torch_internals.strip_compilation(policy)
     return policy
@@ -50,7 +59,14 @@ class Actor:
 
     def __init__(self, blueprint: Blueprint, env: Callable[[], Any]) -> None:
         factory = blueprint.policy_factory
-        self.policy = copy_apart(blueprint.policy) if factory is None else _from_factory(factory, env())
+        self.findings: list[Finding] = []
+        self.policy = copy_apart(blueprint.policy) if factory is None else _from_factory(factory, env(), self.findings)
+        if type(self.policy) is RandomPolicy:  # it ignores the batch size of its input
+            spec = env().full_action_spec_unbatched
+            self.policy = lambda tensordict: tensordict.update(spec.rand(tensordict.shape))
+        elif factory is None and weights.is_helper(self.policy):
+            text = "The policy is an object whose arrays no snapshot holds, so they never change. Make it an nn.Module."
+            self.findings.append(Finding(text))
         self.module = self.policy if isinstance(self.policy, nn.Module) else None
         self.takes_tensordict = _takes_tensordict(self.policy)
         self._from_factory = factory is not None
@@ -89,7 +105,11 @@ class Actor:
             findings.append(
                 Finding(f"The weights lack the extra state of {names}, so the worker's policy kept its own.")
             )
-        self._fresh = replace(given, attributes={**self._attributes, **given.attributes})
+        attributes = {**self._attributes, **given.attributes}
+        if self._from_factory:
+            attributes, differences = weights.adopt_attributes(self._attributes, given.attributes)
+            findings += differences
+        self._fresh = replace(given, attributes=attributes)
         weights.load_weights(self._fresh, self.module)
         self._refuse_nan()
         return findings

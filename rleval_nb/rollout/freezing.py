@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import gymnasium as gym
-from torchrl.envs import Transform
 
 from rleval_nb.adapters import envs, vmas
 from rleval_nb.adapters.normalizers import Affine, kind_of
@@ -39,8 +38,7 @@ def _freeze_layer(layer: envs.Layer, frozen: Frozen) -> bool:
     if (kind := kind_of(target)) is None or not kind.keys(target):
         return False
     kind.freeze(target)
-    if isinstance(target, Transform) and type(target) not in kind.types:
-        # A subclass may do more than the affine map, so it has to run itself.
+    if not kind.knows(target):
         if statistics := frozen.statistics.get(layer.model_id):
             write_statistics(target, statistics)
         return True

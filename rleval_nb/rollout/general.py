@@ -23,6 +23,8 @@ from rleval_nb.rollout.stage import Stage
 class _TensorDictBatch:
     """Runs the policy and reads the outcome. Subclasses move the envs."""
 
+    _resets_itself = False
+
     def __init__(self, stage: Stage, width: int) -> None:
         self._stage = stage
         self._width = width
@@ -138,11 +140,9 @@ class _TensorDictBatch:
         if stage.custom_done_keys:
             done = done | every_agent([self._entry(following, key, "done_keys") for key in stage.custom_done_keys])
         rewards = [self._reward(following, key, live) for key in stage.rewards.keys]
-        self._check(self._current, self._observed(live, done), stage.observation_keys, "observation")
+        observed = live & ~done if self._resets_itself or stage.ends_with_placeholder else live
+        self._check(self._current, observed, stage.observation_keys, "observation")
         return Step(rewards, done, terminated, truncated, self._success(following))
-
-    def _observed(self, live: np.ndarray, done: np.ndarray) -> np.ndarray:
-        return live
 
     def transition(self) -> Any:
         return self._stepped.reshape(-1) if self._stepped.ndim > 1 else self._stepped
@@ -269,9 +269,6 @@ class Batched(Stateless):
         current.pop("_step", None)
         # Other envs are left to run on: one that ignored a partial reset would spoil the live rows.
         return following, self._env.maybe_reset(current) if self._resets_itself else current
-
-    def _observed(self, live: np.ndarray, done: np.ndarray) -> np.ndarray:
-        return live & ~done if self._resets_itself else live
 
 
 def flag_keys(done_keys: Sequence[Key]) -> dict[str, list[Key]]:

@@ -8,6 +8,7 @@ from tensordict import unravel_key
 from torchrl.envs import (
     CatTensors,
     DTypeCastTransform,
+    FrameSkipTransform,
     ObservationNorm,
     RenameTransform,
     RewardSum,
@@ -29,7 +30,7 @@ _NAMED_SETTINGS = ("max_steps", "_max_episode_steps", "clamp_min", "clamp_max", 
 class LayerInfo:
     model_id: str
     name: str
-    role: str  # "running" (normaliser), "sum" (RewardSum), "carrier" (moves values unchanged) or "other"
+    role: str  # "running" (normaliser), "sum", "skip" (of frames), "carrier" (moves values unchanged) or "other"
     in_keys: tuple[Key, ...] = ()
     out_keys: tuple[Key, ...] = ()
     substitutable: bool = False  # a normaliser whose whole behaviour we know
@@ -83,7 +84,7 @@ def _describe_layer(layer: envs.Layer) -> LayerInfo:
     if kind := kind_of(target):
         pairs = kind.keys(target)
         in_keys, out_keys = tuple(a for a, _ in pairs), tuple(b for _, b in pairs)
-        known = type(target) in kind.types or not isinstance(target, Transform)
+        known = kind.knows(target)
         return LayerInfo(model_id, name, "running" if kind.running else "other", in_keys, out_keys, known)
     if not isinstance(target, Transform):
         keys = ("reward",) if isinstance(target, _GYM_REWARD_WRAPPERS) else ()
@@ -93,6 +94,8 @@ def _describe_layer(layer: envs.Layer) -> LayerInfo:
     role = "other"
     if isinstance(target, RewardSum):
         role = "sum"
+    elif isinstance(target, FrameSkipTransform):
+        role = "skip"
     elif isinstance(target, DTypeCastTransform | RenameTransform | CatTensors):
         role = "carrier"
     return LayerInfo(model_id, name, role, _keys(target.in_keys), _keys(target.out_keys), moves=_moves(target))

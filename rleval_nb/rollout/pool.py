@@ -59,12 +59,20 @@ class EnvPool:
         env = self._source if self.is_borrowed else self._build()
         if self._is_training_env(env):
             raise EvaluationError(
-                "The evaluation env is the training env, so evaluating would reset and step it. "
-                "Pass a function that builds a new env."
+                "The evaluation env is the training env, or shares a transform with it, so evaluating would change "
+                "training. Pass a function that builds a new env with new transforms."
             )
         if self._envs and envs.unwrap(env).core is envs.unwrap(self._envs[0]).core:
             self.is_borrowed = True  # the factory hands out one and the same env
             return False
+        if self._envs and not envs.identities(env).isdisjoint(envs.identities(self._envs[0])):
+            self.close()
+            raise EvaluationError(
+                "The env factory puts one and the same transform into each env, so episodes would mix. "
+                "Create the transforms inside the factory."
+            )
+        if not self.is_borrowed:
+            envs.unshare_buffers(env)
         self._envs.append(env)
         return True
 

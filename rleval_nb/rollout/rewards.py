@@ -30,7 +30,8 @@ def _plan_key(plan: RewardPlan, layers: Sequence[LayerInfo], key: Key, policy_ke
     counted = []
     for position, layer in enumerate(layers):
         later = layers[position + 1 :]
-        if layer.role == "sum" and key in layer.in_keys:
+        # Under a frame skip, a sum sees only some of the frames that a step is paid for.
+        if layer.role == "sum" and key in layer.in_keys and not any(each.role == "skip" for each in later):
             # An unknown transform may change the reward without declaring it.
             if any(each.role == "other" or key in each.out_keys for each in later):
                 plan.taps[key] = layer.model_id

@@ -25,6 +25,7 @@ from rleval_nb.rollout.pool import EnvPool
 from rleval_nb.rollout.rewards import RewardPlan, plan_rewards
 from rleval_nb.rollout.stage import Entries, Stage
 from rleval_nb.rollout.video import Camera
+from rleval_nb.snapshot import references
 from rleval_nb.snapshot.matching import match_statistics
 from rleval_nb.snapshot.snapshot import by_model
 from rleval_nb.snapshot.statistics import Statistics, read_env
@@ -99,12 +100,21 @@ class Runner:
 
     def _set_up(self) -> _Setup:
         blueprint, pool = self._blueprint, self._pool
+        held = [] if pool.is_borrowed else references.reachable(blueprint.env)
         layout = describe(pool.first)
         entries = Entries.of(pool.specs)
         with self._draws.using(Stream(0)), self._draws.guarding_seeds():
             actor = Actor(blueprint, lambda: pool.first if isinstance(pool.first, EnvBase) else pool.specs)
         rewards = plan_rewards(layout, blueprint.reward_keys, entries.rewards, actor.in_keys)
-        findings = list(rewards.findings)
+        findings = [*rewards.findings, *actor.findings]
+        transforms = [layer.target for layer in envs.unwrap(pool.first).layers]
+        if (live := references.trainable(held)) and live & references.trainable(references.reachable(transforms)):
+            findings.append(
+                Finding(
+                    "The evaluation env uses a trainable module from outside its factory, which no snapshot holds. "
+                    "Make it part of the policy, or build it in the factory and pass its weights in weights_dict."
+                )
+            )
         if not self._draws.owns_process:
             stacks = [stack for stack in envs.local_stacks(pool.first) if not stack.is_remote][:2]
             parts = [part for stack in stacks for part in (stack.core, *(layer.target for layer in stack.layers))]
@@ -177,6 +187,7 @@ class Runner:
             blueprint.success_key,
             job.keeps_steps,
             check_cancelled,
+            ends_with_placeholder=any(layer.name == "AutoResetTransform" for layer in layout.layers),
         )
         batch, width, rows_run_apart = self._batch(setup, job, stage, frozen)
         probes = _probes(layout, statistics)

@@ -72,6 +72,7 @@ class Stage:
     success_key: Key | None
     keeps_steps: bool
     check_cancelled: Callable[[], None]
+    ends_with_placeholder: bool = False  # the last observation of an episode is NaN on purpose
     saw_success: bool = False
     plain_inputs: list[Key] = field(init=False)
 

@@ -118,9 +118,7 @@ class Sources:
         copied = source if isinstance(source, Weights) else module_state.copy_weights(source)
         if self._from_factory:
             self._last_policy = source if isinstance(source, nn.Module) else copied
-        if self.policy is None:
-            return copied, label
-        if source is not self.policy:
+        if self.policy is not None and source is not self.policy:
             copied = module_state.with_unsaved_buffers(copied, self.policy)
             if lacking := module_state.extra_state_of(self.policy, skip=copied.extra_state):
                 names = ", ".join(f"'{name or 'policy'}'" for name in lacking)
@@ -131,7 +129,12 @@ class Sources:
                     )
                 )
                 copied = replace(copied, extra_state={**copied.extra_state, **lacking})
-        return replace(copied, attributes=module_state.attributes_of(self.policy)), label
+            attributes, differences = module_state.adopt_attributes(
+                module_state.attributes_of(self.policy), copied.attributes
+            )
+            copied = replace(copied, attributes=attributes)
+            findings += differences
+        return copied, label
 
     def _live_contents(self, source: Any) -> Contents:
         findings: list[Finding] = []
@@ -158,6 +161,12 @@ class Sources:
                     text = f"{stale} kept the values of an earlier request. Pass them each time, or pass train_env=."
                     contents = replace(contents, findings=(*contents.findings, Finding(text)))
                 others = {**{key: last[key] for key in stale}, **others}
+            elif not others and (names := self.training.uncaptured()):
+                text = (
+                    f"train_env has state in {', '.join(names)}, which is not a known normaliser and is not captured. "
+                    "If the policy depends on it, pass it in weights_dict and freeze it in the evaluation env."
+                )
+                contents = replace(contents, findings=(*contents.findings, Finding(text)))
         if others:
             statistics = [each for found, _ in others.values() for each in found]
             states = {key: state for _, found in others.values() for key, state in found.items()}

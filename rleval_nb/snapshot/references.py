@@ -5,7 +5,7 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -82,6 +82,10 @@ def _neighbours(item: Any, methods: frozenset[str]) -> Iterator[Any]:
     elif isinstance(item, nn.Module | types.SimpleNamespace) or not is_library(type(item)):
         yield from list(getattr(item, "__dict__", {}).values())
         yield from _methods(type(item), methods)
+
+
+def trainable(items: Iterable[Any]) -> set[int]:
+    return {id(item) for item in items if isinstance(item, nn.Parameter) and item.requires_grad}
 
 
 def reachable(root: Any, methods: frozenset[str] = frozenset({"forward", "__call__"})) -> list[Any]:

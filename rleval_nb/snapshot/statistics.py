@@ -7,12 +7,14 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from torch import nn
 from torchrl.collectors import Collector, MultiCollector
 
 from rleval_nb.adapters import envs, pipes
 from rleval_nb.adapters.normalizers import KINDS, Affine, Raw, kind_of
 from rleval_nb.errors import EvaluationError
 from rleval_nb.records import Key, key_label
+from rleval_nb.snapshot.references import is_library
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,8 +161,15 @@ class TrainingStatistics:
         return reading
 
     def is_part_of(self, env: Any) -> bool:
-        """Whether stepping ``env`` would step the training env."""
-        if isinstance(self.env, MultiCollector):
-            return False
-        own = {id(stack.core) for stack in envs.local_stacks(self.env)}
-        return any(id(stack.core) in own for stack in envs.local_stacks(env))
+        """Whether stepping ``env`` would step the training env, or one of its transforms."""
+        return not envs.identities(self.env).isdisjoint(envs.identities(env))
+
+    def uncaptured(self) -> list[str]:
+        """The user's own transforms that hold state, which may be normalisers that we do not know."""
+        return [
+            type(layer.target).__name__
+            for layer in envs.unwrap(self.env).layers
+            if isinstance(layer.target, nn.Module)
+            and not (is_library(type(layer.target)) or kind_of(layer.target))
+            and any(True for _ in (*layer.target.parameters(), *layer.target.buffers()))
+        ]

@@ -3,8 +3,10 @@
 import copy
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
 from tensordict import TensorDictBase
@@ -13,6 +15,7 @@ from torch.nn.parameter import is_lazy
 
 from rleval_nb.adapters import torch_internals
 from rleval_nb.errors import EvaluationError
+from rleval_nb.records import Finding
 from rleval_nb.snapshot.references import is_library
 
 # What state dicts and TorchRL's WeightStrategy call a module's extra state.
@@ -89,22 +92,49 @@ def extra_state_of(module: nn.Module, skip: Iterable[str] = ()) -> dict[str, Any
     }
 
 
+def is_array(value: Any) -> bool:
+    if isinstance(value, np.ndarray | np.number):
+        return value.dtype.kind in "biuf"
+    return type(value) is torch.Tensor and value.is_leaf
+
+
+def is_helper(value: Any) -> bool:
+    """A plain object that holds arrays, such as a running mean."""
+    if isinstance(value, nn.Module | type | ModuleType | gym.Env | gym.vector.VectorEnv):
+        return False
+    known = isinstance(value, SimpleNamespace | gym.wrappers.utils.RunningMeanStd)
+    return (known or not is_library(type(value))) and any(map(is_array, getattr(value, "__dict__", {}).values()))
+
+
+def attribute_owners(module: nn.Module) -> dict[str, Any]:
+    """The user's own modules, and their helpers."""
+    own = {prefix: owner for prefix, owner in modules_of(module) if not is_library(type(owner))}
+    members = [
+        (_join(prefix, name), value) for prefix, owner in own.items() for name, value in list(vars(owner).items())
+    ]
+    return own | {name: value for name, value in members if is_helper(value)}
+
+
 def attributes_of(module: nn.Module) -> dict[str, Any]:
     """State that no state dict holds, such as a temperature that the training loop anneals."""
     return {
         _join(prefix, name): _copy_value(value)
-        for prefix, owner in modules_of(module)
-        if not is_library(type(owner))
+        for prefix, owner in attribute_owners(module).items()
         for name, value in list(vars(owner).items())
-        if name != "training"
-        and not hasattr(nn.Module, name)
-        and name not in nn.Module.__annotations__
-        and (
-            type(value) in _SCALARS
-            or (isinstance(value, np.ndarray | np.number) and value.dtype.kind in "biuf")
-            or (type(value) is torch.Tensor and value.is_leaf)
-        )
+        if not (hasattr(nn.Module, name) or name in nn.Module.__annotations__)
+        and (type(value) in _SCALARS or is_array(value))
     }
+
+
+def adopt_attributes(own: Mapping[str, Any], offered: Mapping[str, Any]) -> tuple[dict[str, Any], list[Finding]]:
+    """Takes the arrays of another module. A number that differs may be state, or a setting for evaluation."""
+    numbers = [name for name, value in offered.items() if type(value) in (int, float)]
+    differing = [name for name in numbers if type(own.get(name)) in (int, float) and own[name] != offered[name]]
+    text = (
+        f"The weights have other values for {_listed(differing)}, and the evaluator's policy kept its own. "
+        "If they are learnt or scheduled, register them as buffers."
+    )
+    return {**own, **{name: v for name, v in offered.items() if is_array(v)}}, [Finding(text)] * bool(differing)
 
 
 def _flatten(container: Any, prefix: str, into: Weights) -> None:
@@ -130,7 +160,7 @@ def _flatten(container: Any, prefix: str, into: Weights) -> None:
 def copy_weights(source: nn.Module | TensorDictBase | Mapping[str, Any]) -> Weights:
     if isinstance(source, nn.Module) and not isinstance(source, TensorDictBase):
         tensors = {name: _copy_tensor(name, tensor) for name, tensor in tensors_of(source).items()}
-        return Weights(tensors, extra_state_of(source))
+        return Weights(tensors, extra_state_of(source), attributes_of(source))
     weights = Weights({})
     _flatten(source, "", weights)
     return weights
@@ -210,9 +240,10 @@ def load_weights(weights: Weights, module: nn.Module, model_id: str = "policy") 
                 slot.copy_(given)
     for owner in modules.values():
         torch_internals.finish_lazy(owner)
+    owners = attribute_owners(module) if weights.attributes else {}
     for name, value in weights.attributes.items():
         prefix, _, attribute = name.rpartition(".")
-        if prefix in modules:
-            vars(modules[prefix])[attribute] = _placed(_copy_value(value), device)
+        if prefix in owners:
+            vars(owners[prefix])[attribute] = _placed(_copy_value(value), device)
     for name, state in weights.extra_state.items():
         modules[name].set_extra_state(_placed(_copy_value(state), device))

@@ -114,7 +114,7 @@ def click_at(scope, figure, x, y):
         }""",
         [x, y],
     )
-    scope.page.mouse.move(left, top, steps=3)
+    scope.page.mouse.move(left, top)  # in one step, because plotly clicks on whatever it last hovered over
     target.locator(".hovertext").first.wait_for()
     scope.page.mouse.click(left, top)
 
