@@ -49,11 +49,12 @@ def figures() -> Iterator[Figure]:
             for draft in drafts[9_800:10_000]
         ]
         yield Figure("Long run: an append at the end over one at the start", statistics.median(ratios))
-        yield Figure("Long run: load_run and .results (s)", seconds(lambda: load_run(folder / "long").results), "<= 2")
+        opening = statistics.median(seconds(lambda: load_run(folder / "long").results) for _ in range(3))
+        yield Figure("Long run: load_run and .results (s)", opening, "<= 2")
 
         path = load_run(folder / "long").to_html(folder / "report.html")
         yield Figure("Long run: report size (MB)", path.stat().st_size / 1e6, "<= 15")
-        yield Figure("Long run: report drawn (s)", _drawing_seconds(path), "<= 3")
+        yield Figure("Long run: report drawn (s)", statistics.median(_drawing_seconds(path) for _ in range(3)), "<= 3")
 
         presenter = Presenter(journal, Activity(), lambda: None)
         widget = presenter.dashboard()

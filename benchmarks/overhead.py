@@ -37,7 +37,7 @@ def _training() -> Iterator[Figure]:
             evaluator.dashboard()
             evaluator.evaluate()
             actions[backend] = partial(block_with, evaluator)
-        rounds = [{name: seconds(action) for name, action in actions.items()} for _ in range(21)]
+        rounds = [{name: seconds(action) for name, action in actions.items()} for _ in range(31)]
     yield Figure("Training block alone (ms)", 1e3 * statistics.median(each["alone"] for each in rounds))
     for backend, target in (("thread", "<= 1.2"), ("process", "<= 1.08")):
         yield Figure(

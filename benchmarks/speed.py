@@ -180,7 +180,7 @@ def _native() -> Iterator[Figure]:
 
 
 def figures() -> Iterator[Figure]:
-    yield from _compare(Task("Pendulum-v1"), "Pendulum", 15, 3, has_targets=True)
+    yield from _compare(Task("Pendulum-v1"), "Pendulum", 31, 3, has_targets=True)
     yield from _compare(Task("HalfCheetah-v5"), "HalfCheetah", 7, 2, has_targets=True)
     yield from _compare(Task("CartPole-v1"), "CartPole, uneven lengths", 15, 3, has_targets=False)
     yield from _compare(Task("Pendulum-v1", recurrent=True), "Pendulum, LSTM", 9, 1, has_targets=False)

@@ -24,13 +24,14 @@ def agent_metrics(evaluation: Evaluation) -> dict[str, float]:
 
 def _metrics(evaluation: Evaluation) -> dict[str, float]:
     episodes = evaluation.episodes
+    frames = sum(episodes["length"].tolist())
     rates = SUCCESS_RATES if evaluation.measures_success else {}
     return {
         "reward": evaluation.mean,
         "reward_std": math.sqrt(stats.variance(evaluation.returns)),
         "num_episodes": len(episodes),
-        "episode_length": stats.mean(episodes["length"]),
-        "fps": int(episodes["length"].sum()) / evaluation.seconds if evaluation.seconds else 0.0,
+        "episode_length": frames / len(episodes),
+        "fps": frames / evaluation.seconds if evaluation.seconds else 0.0,
         "step": evaluation.step,
         **{name: stats.mean(episodes[column]) for name, column in rates.items()},
         **agent_metrics(evaluation),
@@ -51,7 +52,6 @@ class Result(dict[str, Any]):
         self.id: int = evaluation.id
         self.step: int = evaluation.step
         self.mean: float = evaluation.mean
-        self.interval: stats.Interval | None = evaluation.interval
         self.confirms: int | None = evaluation.confirms
         self.warnings: list[str] = list(evaluation.warnings)
         self.notes: list[str] = list(evaluation.notes)
@@ -61,6 +61,11 @@ class Result(dict[str, Any]):
         self.seeds: np.ndarray = episodes["seed"].copy()
         self.terminated: np.ndarray = episodes["terminated"].copy()
         self.truncated: np.ndarray = episodes["truncated"].copy()
+
+    @property
+    def interval(self) -> stats.Interval | None:
+        """The 95% t interval of the mean, or None for a single episode."""
+        return self._evaluation.interval
 
     @property
     def agent_returns(self) -> dict[str, np.ndarray]:

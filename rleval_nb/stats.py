@@ -1,6 +1,7 @@
 """Intervals and differences, as pure functions on one-dimensional arrays. All levels are 95%."""
 
 import math
+from functools import lru_cache
 
 import numpy as np
 from scipy import special
@@ -10,8 +11,13 @@ Interval = tuple[float, float]
 _QUANTILE = 0.975
 
 
+@lru_cache(maxsize=64)
+def _t_quantile(degrees: float) -> float:
+    return float(special.stdtrit(degrees, _QUANTILE))
+
+
 def _around(centre: float, standard_error: float, degrees: float) -> Interval:
-    half_width = float(special.stdtrit(degrees, _QUANTILE)) * standard_error
+    half_width = _t_quantile(degrees) * standard_error
     return centre - half_width, centre + half_width
 
 

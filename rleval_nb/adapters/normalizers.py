@@ -13,7 +13,7 @@ from tensordict import TensorDict, unravel_key
 from torchrl.envs import ObservationNorm, VecNorm, VecNormV2
 
 from rleval_nb.adapters import envs
-from rleval_nb.adapters.torch_internals import as_array
+from rleval_nb.adapters.torch_internals import as_array, unredirected
 from rleval_nb.errors import EvaluationError
 from rleval_nb.records import Key, key_parts
 
@@ -197,13 +197,12 @@ class _VecNormV2(Kind):
             target.decay, target.eps = config["decay"], config["eps"]
 
     def affine(self, raw: Raw, config: Config) -> Affine:
-        # TorchRL's own arithmetic, so that the policy gets the same bits as in training.
-        with torch.device("cpu"):
-            reference = VecNormV2(in_keys=["x"], lock=_NO_LOCK, decay=config["decay"], eps=config["eps"])
-        for field, value in raw.items():
-            setattr(reference, f"_{field}", TensorDict(x=torch.tensor(value)))
-        loc, scale = reference._get_loc_scale()
-        return Affine(_copy(loc["x"]), _copy(scale["x"]))
+        # In torch and in this order, so that the policy gets the same bits as in training.
+        with unredirected():
+            mean, square, count = (torch.tensor(raw[field]) for field in ("loc", "var", "count"))
+            mass = (1 - (count * math.log(config["decay"])).exp()).to(mean.dtype) if config["decay"] < 1 else 1
+            scale = ((square - mean.pow(2)) / mass).sqrt().clamp_min(config["eps"])
+            return Affine(_copy(mean / mass), _copy(scale))
 
     def floor(self, config: Config) -> float:
         return float(config["eps"])
@@ -226,9 +225,6 @@ class _VecNormV2(Kind):
             average = _average(stacked[field] / masses, counts) * self._mass(count, config)
             pooled[field] = np.asarray(average, dtype=stacked[field].dtype)
         return pooled
-
-
-_NO_LOCK = object()  # stops VecNormV2 from allocating a semaphore
 
 
 class _VecNorm(Kind):

@@ -18,7 +18,7 @@ COMPILED_PREFIX = "_orig_mod"
 
 def as_array(value: Any) -> np.ndarray:
     """A NumPy view where that is possible, and a copy otherwise."""
-    if not isinstance(value, torch.Tensor):
+    if type(value) is np.ndarray or not isinstance(value, torch.Tensor):  # the first test is the faster
         return value
     with torch._C._DisableTorchDispatch():
         return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)

@@ -29,6 +29,7 @@ class EnvPool:
         self._is_training_env = is_training_env
         self._envs: list[Any] = []
         self._wrapped: dict[int, EnvBase] = {}
+        self._gym_envs: dict[int, Any] = {}
         self._specs: EnvBase | None = None
         self._guards_seeds = True
         self.is_borrowed = isinstance(source, envs.ENV_TYPES)
@@ -113,6 +114,12 @@ class EnvPool:
             self._wrapped[id(env)] = TransformedEnv(wrapped, DoubleToFloat(), auto_unwrap=False)
         return self._wrapped[id(env)]
 
+    def gym_env(self, env: Any) -> Any:
+        """The outermost Gymnasium wrapper of one of the envs."""
+        if id(env) not in self._gym_envs:
+            self._gym_envs[id(env)] = envs.unwrap(env).gym_env
+        return self._gym_envs[id(env)]
+
     def release(self) -> None:
         """Hands a borrowed env back as it came, apart from its frozen normalisers."""
         if self.is_borrowed:
@@ -122,6 +129,7 @@ class EnvPool:
     def close(self) -> None:
         built, self._envs = self._envs, []
         self._wrapped.clear()
+        self._gym_envs.clear()
         self._specs = None
         for env in () if self.is_borrowed else built:
             with suppress(Exception):  # one broken env must not keep the others open

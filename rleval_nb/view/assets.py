@@ -1,5 +1,6 @@
 """The scripts, styles and templates that ship with the package."""
 
+import gzip
 import re
 from functools import cache
 from importlib import resources
@@ -29,8 +30,9 @@ def script(entry: str) -> str:
     return "\n".join(ordered.values())
 
 
-def plotly_js() -> str:
-    return (resources.files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8")
+@cache
+def gzipped_plotly() -> bytes:
+    return gzip.compress((resources.files("plotly") / "package_data" / "plotly.min.js").read_bytes(), 6)
 
 
 @cache

@@ -41,7 +41,7 @@ class _Plotly(ipywidgets.Widget):
     @classmethod
     def shared(cls) -> "_Plotly":
         if cls._shared is None or cls._shared.comm is None:
-            cls._shared = cls(gzipped=gzip.compress(assets.plotly_js().encode(), 6))
+            cls._shared = cls(gzipped=assets.gzipped_plotly())
         return cls._shared
 
 

@@ -131,7 +131,8 @@ def _normalizer_figures(normalizer: Normalizer, axis: str) -> dict[str, Figure]:
             axis,
             unit,
             xaxis={"showgrid": False},
-            yaxis={**ticks, "autorange": "reversed", "zeroline": False},
+            yaxis={**ticks, "autorange": "reversed", "zeroline": False, "automargin": True},
+            margin={"r": 76},
         ),
         "inputs": _figure(
             "What the policy was fed, against the expected 0 ± 1",

@@ -97,7 +97,7 @@ def render(histories: Sequence[History]) -> str:
         # Base64 cannot close the script element, whatever text the run holds.
         data=base64.b64encode(gzip.compress(json.dumps(data, separators=(",", ":")).encode(), 4)).decode(),
         style=assets.static("style.css") + assets.static("report.css"),
-        plotly=assets.plotly_js(),
+        plotly=base64.b64encode(assets.gzipped_plotly()).decode(),
         script=assets.script("report.js"),
     )
 

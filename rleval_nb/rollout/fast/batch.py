@@ -10,6 +10,7 @@ from torchrl.data import Categorical, OneHot
 from torchrl.envs import GymEnv, GymWrapper, SerialEnv, Transform, TransformedEnv
 
 from rleval_nb.adapters import envs
+from rleval_nb.adapters.normalizers import kind_of
 from rleval_nb.adapters.torch_internals import as_array
 from rleval_nb.records import Key, key_parts
 from rleval_nb.rollout.batch import ACTION_SCORES, Step, check_finite, every_agent, no_action
@@ -113,6 +114,10 @@ class FastPath:
             raise _Obstacle("the actions are not a Box or a Discrete")
         self._columns = _columns(stack.base, observation_space)
         self._action_spec = stack.base.action_spec
+        self._has_gym_normalizers = any(
+            kind_of(layer.target) and not isinstance(layer.target, Transform)
+            for layer in envs.unwrap(self._pool.first).layers
+        )
 
     def provenance(self) -> dict[str, Any]:
         if self._program is None:
@@ -130,8 +135,10 @@ class FastPath:
             if stack.is_container:
                 workers = envs.local_workers(stack)
                 return [envs.unwrap(workers[row]).gym_env for row in rows]
-            holders.update(zip(rows, take(len(rows)), strict=True))
-            return [envs.unwrap(holders[row]).gym_env for row in rows]
+            # The first env's transforms stand for all. Only Gymnasium's own normalisers run in each env.
+            taken = take(len(rows)) if self._has_gym_normalizers else self._pool.take(len(rows), stage.check_cancelled)
+            holders.update(zip(rows, taken, strict=True))
+            return [self._pool.gym_env(env) for env in taken]
 
         lanes: Lanes | VectorLanes = Lanes(self._columns, envs_for, stage.draws, stage.check_cancelled)
         bare = type(stack.gym_env) is gym.vector.SyncVectorEnv
@@ -215,8 +222,8 @@ class FastBatch:
             raise no_action(action.key)
         values = as_array(table[action.key])
         check_finite(values, live, action.key, "action")
-        convert = action.converter(values.shape[1:], values.dtype.kind != "f")
-        table[action.key] = values if convert is None else convert(values)
+        convert = values.shape[1:] != action.shape and action.converter(values.shape[1:], values.dtype.kind != "f")
+        table[action.key] = convert(values) if convert else values
         if self._inverses:
             table = dict(table)
             for inverse in self._inverses:

@@ -41,8 +41,11 @@ def _table(columns: Sequence[Column], values: Callable[[Column], Any], flags: Se
         else:
             table[column.key] = np.array(values(column), column.dtype).reshape(-1, *column.shape)
     width = len(table[columns[0].key])
-    terminated, truncated = (_scalars(values, bool) for values in flags or [[False] * width] * 2)
-    table["terminated"], table["truncated"], table["done"] = terminated, truncated, terminated | truncated
+    if flags and (any(flags[0]) or any(flags[1])):
+        terminated, truncated = (_scalars(values, bool) for values in flags)
+        table["terminated"], table["truncated"], table["done"] = terminated, truncated, terminated | truncated
+    else:
+        table["terminated"] = table["truncated"] = table["done"] = np.zeros((width, 1), bool)
     return table
 
 
@@ -94,6 +97,7 @@ class Lanes:
             self._check_cancelled,
         )
         rewards, terminated, truncated = [0.0] * width, [False] * width, [False] * width
+        actions = list(actions)
         for row, step, draws.stream in self._lanes.values():
             check_cancelled()
             observations[row], rewards[row], terminated[row], truncated[row], infos[row] = step(actions[row])

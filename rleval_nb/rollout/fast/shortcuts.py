@@ -61,12 +61,14 @@ def _index_of_maximum(scores: np.ndarray) -> tuple[np.ndarray]:
 def _squashed(options: dict[str, Any]) -> Callable[[np.ndarray], tuple[np.ndarray]]:
     low, high = (as_array(torch.as_tensor(options.get(name, edge))) for name, edge in (("low", -1.0), ("high", 1.0)))
     centre, radius = (high + low) / 2, (high - low) / 2
-    centre, radius = (x.astype(np.float32) if x.ndim == 0 else x for x in (centre, radius))
+    centre, radius = (np.array(x, np.float32) if x.ndim == 0 else x for x in (centre, radius))
     margins = {np.dtype(t): np.finfo(t).resolution * options.get("safe_tanh", True) for t in ("f2", "f4", "f8")}
+    # As arrays, which NumPy takes faster than scalars.
+    limits = {dtype: (np.array(margin - 1, dtype), np.array(1 - margin, dtype)) for dtype, margin in margins.items()}
 
     def squash(loc: np.ndarray) -> tuple[np.ndarray]:
-        limit = 1 - margins[loc.dtype]
-        return (np.minimum(np.maximum(np.tanh(loc), -limit), limit) * radius + centre,)
+        lowest, highest = limits[loc.dtype]
+        return (np.minimum(np.maximum(np.tanh(loc), lowest), highest) * radius + centre,)
 
     return squash
 

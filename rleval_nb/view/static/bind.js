@@ -1,8 +1,8 @@
 // Fills a figure's traces with rows, thinned for the screen. figures.py explains the kinds of bind.
 
-const MAX_POINTS = 600;
-const MAX_DOTS = 2000;
-const MAX_COLUMNS = 300;
+const MAX_POINTS = 400;
+const MAX_DOTS = 1200;
+const MAX_COLUMNS = 200;
 export const MAX_LINES = 8;
 
 function valueAt(value, path) {
@@ -43,7 +43,7 @@ function segmentsOf(points) {
 
 function joined(segments) {
   const points = segments.flatMap((segment) => [...segment, { x: null, y: null }]).slice(0, -1);
-  return { x: points.map((p) => p.x), y: points.map((p) => p.y), customdata: points.map((p) => [p.id, p.episode]) };
+  return { x: points.map((p) => p.x), y: points.map((p) => p.y), customdata: points.map((p) => [p.id]) };
 }
 
 function lineData(rows, path, style) {
@@ -60,7 +60,12 @@ const FILLERS = {
   },
   dots(bind, rows) {
     const points = [];
-    for (const row of rows) valueAt(row, bind.path).forEach((y, episode) => points.push({ x: row.step, y, id: row.id, episode }));
+    for (const row of rows) {
+      const values = valueAt(row, bind.path);
+      // With more rows than dots, only a row's extremes can survive the thinning.
+      const shown = rows.length > MAX_DOTS ? new Set([Math.min(...values), Math.max(...values)]) : values;
+      for (const y of shown) points.push({ x: row.step, y, id: row.id });
+    }
     return [joined([thin(points, MAX_DOTS)])];
   },
   features(bind, rows, { feature }, style) {

@@ -14,7 +14,6 @@ function themed(layout, element, zoom) {
   const axis = (name) => ({
     gridcolor: "rgba(128, 133, 144, 0.18)",
     zerolinecolor: "rgba(128, 133, 144, 0.45)",
-    automargin: true,
     tickangle: 0,
     ...layout[name],
     title: { ...layout[name].title, standoff: 6, font: { size: 11 } },
@@ -24,7 +23,8 @@ function themed(layout, element, zoom) {
     ...structuredClone(layout),
     width: element.clientWidth,
     height: element.clientHeight,
-    margin: { l: 44, r: 14, t: layout.showlegend ? 26 : 8, b: 36 },
+    // Wide enough as they are, because plotly draws everything again when it has to grow a margin.
+    margin: { l: 54, r: 18, t: layout.showlegend ? 44 : 8, b: 42, ...layout.margin },
     paper_bgcolor: "rgba(0, 0, 0, 0)",
     plot_bgcolor: "rgba(0, 0, 0, 0)",
     font: { family: style.fontFamily, size: 11, color: muted },
@@ -59,7 +59,7 @@ export class Plot {
   show(figure, store, context, version) {
     Object.assign(this, { figure, store, context, version });
     this.caption.textContent = figure.title;
-    this.draw();
+    queueMicrotask(() => this.draw()); // once the whole view is laid out, and the widths are final
   }
 
   draw() {

@@ -45,7 +45,9 @@ function mountRun(parent, store) {
   return plots;
 }
 
-const reportData = await gunzip(fromBase64(document.getElementById("data").textContent)).json();
+const unpack = (id) => gunzip(fromBase64(document.getElementById(id).textContent));
+const [reportData, plotlySource] = await Promise.all([unpack("data").json(), unpack("plotly").text()]);
+document.head.append(h("script", {}, plotlySource));
 const stores = reportData.runs.map((update) => {
   const store = new Store();
   store.apply(update);
