@@ -241,6 +241,17 @@ def test_branches_and_python_state_are_never_frozen(evaluator_for, wrap):
         assert evaluator.evaluate().returns.tolist() == [1 + 2, 1 + 2 + 3, 1 + 2 + 3 + 4]
 
 
+@PATHS
+def test_a_policy_for_one_episode_at_a_time_is_told_what_to_do(evaluate, path):
+    class OneAtATime(nn.Module):
+        def forward(self, observation):
+            return torch.full((1, 1), 2.0 if observation[:, 0] > 0 else 1.0)
+
+    with pytest.raises(EvaluationError, match=r"ambiguous\n.*a tensor with a batch of 2.*num_envs=1"):
+        evaluate(partial(on_path, path), OneAtATime(), num_trajectories=2)
+    assert evaluate(partial(on_path, path), OneAtATime(), num_trajectories=2, num_envs=1).returns.tolist() == [3, 5]
+
+
 def test_plain_attributes_are_part_of_the_snapshot(evaluator_for):
     policy = Counting()
     evaluator = evaluator_for(Countdown, policy, num_trajectories=1)

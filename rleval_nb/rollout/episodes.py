@@ -14,7 +14,6 @@ from rleval_nb.rollout.batch import Batch, NotFinite, Step, check_finite
 from rleval_nb.rollout.inputs import Moments
 from rleval_nb.rollout.job import Episode, Job
 
-ENDLESS_STEPS = 10_000
 _MAX_SEED = 2**63
 
 

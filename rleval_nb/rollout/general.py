@@ -11,6 +11,7 @@ from torchrl.envs import EnvBase, ParallelEnv, SerialEnv
 
 from rleval_nb.adapters import envs
 from rleval_nb.adapters.torch_internals import as_array, unredirected
+from rleval_nb.errors import EvaluationError
 from rleval_nb.records import Key, key_parts
 from rleval_nb.rollout import freezing
 from rleval_nb.rollout.actor import batch_shape
@@ -73,18 +74,26 @@ class _TensorDictBatch:
     def input(self, key: Key) -> np.ndarray | None:
         return self._rows(self._current, key)
 
+    def _call_policy(self, tensordict: TensorDictBase) -> None:
+        if not self._stage.actor.takes_tensordict:
+            tensordict.update(self._stage.call_plain(tensordict.get))
+            return
+        output = self._stage.actor.policy(tensordict)
+        check_policy_output(output)
+        if output is not None and output is not tensordict:
+            tensordict.update(output)
+
     def _act(self, live: np.ndarray) -> TensorDictBase:
         stage, tensordict = self._stage, self._current
         stage.draws.stream = self._policy_stream
         if stage.actor.device.type != "cpu" or stage.env_device.type != "cpu":
             tensordict = tensordict.to(stage.actor.device)
-        if stage.actor.takes_tensordict:
-            output = stage.actor.policy(tensordict)
-            check_policy_output(output)
-            if output is not None and output is not tensordict:
-                tensordict.update(output)
-        else:
-            tensordict.update(stage.call_plain(tensordict.get))
+        try:
+            self._call_policy(tensordict)
+        except EvaluationError:
+            raise
+        except Exception as error:
+            raise stage.policy_error(error, len(live)) from error
         for key in ACTION_SCORES:
             if (scores := self._rows(tensordict, key)) is not None:
                 check_finite(scores, live, key, "action", allow_infinite=True)

@@ -2,7 +2,7 @@
 
 import random
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,13 +11,7 @@ import torch
 from tensordict.nn import set_composite_lp_aggregate, set_interaction_type, set_skip_existing
 
 from rleval_nb.adapters.torch_internals import redirected_draws
-from rleval_nb.records import Finding
-from rleval_nb.snapshot import references
 
-_ENTRY_POINTS = frozenset(
-    {"forward", "__call__", "step", "reset", "_step", "_reset", "_set_seed", "_call", "_apply_transform"}
-    | {"observation", "action", "reward"}
-)
 _POLICY_STREAM = 0x9E3779B9  # keeps the policy's draws apart from those of the env with the same seed
 
 
@@ -109,28 +103,3 @@ def seed_process(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)
-
-
-def _global_generator(item: Any) -> str | None:
-    if not callable(item) or isinstance(item, torch.nn.Module):
-        return None
-    owner = getattr(item, "__self__", None)
-    if item is np.random.seed or owner is getattr(np.random.rand, "__self__", ...):
-        return f"np.random.{item.__name__}"
-    return f"random.{item.__name__}" if owner is getattr(random.random, "__self__", ...) else None
-
-
-def shared_generator_findings(owners: Iterable[Any]) -> list[Finding]:
-    """Warns about user code that mentions NumPy's or Python's global generator."""
-    findings = []
-    for owner in owners:
-        if used := sorted(filter(None, map(_global_generator, references.reachable(owner, _ENTRY_POINTS)))):
-            name = getattr(owner, "__name__", type(owner).__name__)
-            findings.append(
-                Finding(
-                    f"{name} uses a global random generator ({', '.join(used)}), which a thread cannot isolate. "
-                    "Evaluations may not repeat, and they change the numbers that training draws. "
-                    "Use backend='process', or give it a generator of its own."
-                )
-            )
-    return findings

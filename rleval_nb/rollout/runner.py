@@ -11,14 +11,14 @@ from torchrl.record import VideoRecorder
 
 from rleval_nb.adapters import envs, torch_internals
 from rleval_nb.errors import Cancelled, EvaluationError
-from rleval_nb.records import Finding, is_reward, key_label, key_parts
-from rleval_nb.rollout import freezing, general
+from rleval_nb.records import Finding, is_reward
+from rleval_nb.rollout import cautions, freezing, general
 from rleval_nb.rollout.actor import Actor, Memory
 from rleval_nb.rollout.batch import Batch
-from rleval_nb.rollout.episodes import ENDLESS_STEPS, Probe, Rules, plan_rounds, play
+from rleval_nb.rollout.episodes import Probe, Rules, plan_rounds, play
 from rleval_nb.rollout.fast.batch import FastPath
 from rleval_nb.rollout.inputs import MAX_FEATURES, Moments
-from rleval_nb.rollout.isolation import Draws, Stream, shared_generator_findings
+from rleval_nb.rollout.isolation import Draws, Stream
 from rleval_nb.rollout.job import Blueprint, Job, OnEpisode, Outcome
 from rleval_nb.rollout.layout import Layout, describe, follow
 from rleval_nb.rollout.pool import EnvPool
@@ -29,6 +29,8 @@ from rleval_nb.snapshot import references
 from rleval_nb.snapshot.matching import match_statistics
 from rleval_nb.snapshot.snapshot import by_model
 from rleval_nb.snapshot.statistics import Statistics, read_env
+
+ENDLESS_STEPS = 10_000  # the cap where nothing else gives one
 
 
 @dataclass(frozen=True)
@@ -106,20 +108,9 @@ class Runner:
         with self._draws.using(Stream(0)), self._draws.guarding_seeds():
             actor = Actor(blueprint, lambda: pool.first if isinstance(pool.first, EnvBase) else pool.specs)
         rewards = plan_rewards(layout, blueprint.reward_keys, entries.rewards, actor.in_keys)
-        findings = [*rewards.findings, *actor.findings]
-        transforms = [layer.target for layer in envs.unwrap(pool.first).layers]
-        if (live := references.trainable(held)) and live & references.trainable(references.reachable(transforms)):
-            findings.append(
-                Finding(
-                    "The evaluation env uses a trainable module from outside its factory, which no snapshot holds. "
-                    "Make it part of the policy, or build it in the factory and pass its weights in weights_dict."
-                )
-            )
+        findings = [*rewards.findings, *actor.findings, *cautions.about_live_modules(pool.first, held)]
         if not self._draws.owns_process:
-            stacks = [stack for stack in envs.local_stacks(pool.first) if not stack.is_remote][:2]
-            parts = [part for stack in stacks for part in (stack.core, *(layer.target for layer in stack.layers))]
-            own = [part for part in parts if not isinstance(part, envs.CONTAINER_TYPES)]
-            findings += shared_generator_findings([*own, actor.policy, None if pool.is_borrowed else blueprint.env])
+            findings += cautions.about_generators(pool.first, actor.policy, None if pool.is_borrowed else blueprint.env)
         fast = FastPath(pool)
         return _Setup(layout, entries, actor, Memory(actor, entries.observations), rewards, fast, findings)
 
@@ -219,32 +210,8 @@ class Runner:
         outcome.inputs = {key: probe.moments for key, probe in probes.items()}
         outcome.saw_success = stage.saw_success
         outcome.video = camera.finish() if camera else None
-        findings += self._closing_findings(job, outcome, width, endless=cap != job.max_steps)
-        return outcome
-
-    def _closing_findings(self, job: Job, outcome: Outcome, width: int, endless: bool) -> list[Finding]:
-        findings, self._pool.findings = self._pool.findings, []
-        if endless and any(episode.length == ENDLESS_STEPS for episode in outcome.episodes):
-            findings.append(
-                Finding(
-                    f"Episodes were cut off at the limit of {ENDLESS_STEPS:,} steps, because nothing else caps "
-                    "them. Pass max_steps= to choose the cap yourself."
-                )
-            )
-        if job.width_was_given and width != job.width:
-            reason = "a batched env keeps its own size, and an env instance or a VideoRecorder runs alone"
-            findings.append(Finding(f"num_envs={job.width} became {width}: {reason}.", quiet=True))
+        findings += [*pool.findings, *cautions.about_outcome(job, outcome, setup.rewards.keys, cap)]
+        pool.findings.clear()
         if self._draws.undid_seeding and not self._draws.owns_process:
-            findings.append(
-                Finding(
-                    "The env or a factory seeds torch's global generator. That was undone at once, but a draw by "
-                    "training within those microseconds would differ. backend='process' rules it out.",
-                    quiet=True,
-                )
-            )
-        assert self._setup is not None
-        for key in self._setup.rewards.keys if outcome.episodes else ():
-            parts = outcome.episodes[0].agent_returns.get(key_label(key))
-            if len(key_parts(key)) == 1 and parts is not None and len(parts) > 1:
-                findings.append(Finding(f"'{key}' has {len(parts)} components. The return is their mean."))
-        return findings
+            findings.append(cautions.UNDID_SEEDING)
+        return outcome

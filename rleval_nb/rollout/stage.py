@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDictBase, unravel_key
 from torchrl.data import Categorical, OneHot
 
-from rleval_nb.errors import EvaluationError
+from rleval_nb.errors import EvaluationError, message_of
 from rleval_nb.records import Key, key_label, key_parts
 from rleval_nb.rollout.actor import Actor, Memory
 from rleval_nb.rollout.batch import ActionFormat
@@ -99,6 +99,13 @@ class Stage:
                 "Name them: TensorDictModule(policy, in_keys=[...], out_keys=[...])."
             )
         return {action.key: value for action, value in zip(self.actions, outputs, strict=True)}
+
+    def policy_error(self, error: Exception, rows: int) -> EvaluationError:
+        given = "a tensordict" if self.actor.takes_tensordict else "a tensor"
+        alone = " If it cannot treat them independently, pass num_envs=1." if rows > 1 else ""
+        return EvaluationError(
+            f"The policy raised {message_of(error)}\nIt was given {given} with a batch of {rows} episodes.{alone}"
+        )
 
     def success_in(self, infos: Sequence[Mapping[str, Any]]) -> np.ndarray:
         """Reads the flag from Gymnasium's info dicts, which may have it on some steps only."""

@@ -12,6 +12,7 @@ from torchrl.envs import GymEnv, GymWrapper, SerialEnv, Transform, TransformedEn
 from rleval_nb.adapters import envs
 from rleval_nb.adapters.normalizers import kind_of
 from rleval_nb.adapters.torch_internals import as_array
+from rleval_nb.errors import EvaluationError
 from rleval_nb.records import Key, key_parts
 from rleval_nb.rollout.batch import ACTION_SCORES, Step, check_finite, every_agent, no_action
 from rleval_nb.rollout.fast import transforms
@@ -213,7 +214,12 @@ class FastBatch:
     def _act(self, table: Table, live: np.ndarray) -> Any:
         stage = self._stage
         stage.draws.stream = self._stream
-        self._program(table)
+        try:
+            self._program(table)
+        except EvaluationError:
+            raise
+        except Exception as error:
+            raise stage.policy_error(error, len(live)) from error
         for key in ACTION_SCORES:
             if key in table:
                 check_finite(as_array(table[key]), live, key, "action", allow_infinite=True)
