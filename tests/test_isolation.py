@@ -1,5 +1,6 @@
 """Training cannot tell that it is being evaluated."""
 
+import os
 import random
 import threading
 from functools import partial
@@ -13,7 +14,6 @@ from torchrl.collectors import Collector
 from torchrl.envs import ExplorationType, ParallelEnv, VecNormV2, exploration_type, set_exploration_type
 
 from rleval_nb import Evaluator
-from rleval_nb.rollout.isolation import Draws, Stream
 from rleval_nb.snapshot.safe_points import SafePoints
 from tests.helpers import (
     Countdown,
@@ -108,38 +108,6 @@ def test_sampling_repeats_exactly_and_really_samples(evaluator_for, path):
     assert returns(exploration_type="random") == returns(exploration_type=ExplorationType.RANDOM) != returns()
 
 
-@pytest.mark.parametrize(
-    "draw",
-    [
-        lambda: torch.rand(3),
-        lambda: torch.randn_like(torch.ones(3)),
-        lambda: torch.randint(100, (3,)),
-        lambda: torch.randint(5, 100, (3,)),
-        lambda: torch.randint_like(torch.ones(3), 100),
-        lambda: torch.randperm(9),
-        lambda: torch.normal(0.0, 1.0, (3,)),
-        lambda: torch.ones(9).multinomial(3),
-        lambda: torch.bernoulli(torch.full((30,), 0.5)),
-        lambda: torch.poisson(torch.full((9,), 9.0)),
-        lambda: torch.rand(3, generator=torch.default_generator),
-        lambda: torch.distributions.Beta(torch.ones(3), 2).sample(),
-        lambda: torch.distributions.Gamma(torch.ones(3), 2).sample(),
-        lambda: nn.functional.dropout(torch.ones(30)),
-        lambda: nn.functional.gumbel_softmax(torch.ones(3)),
-        lambda: torch.native_dropout(torch.ones(30), 0.5, True)[0],
-        lambda: nn.Linear(3, 3).weight,
-    ],
-)
-def test_every_way_to_draw_is_private_and_seeded(draw):
-    draws, before, values = Draws(owns_process=False), torch.get_rng_state(), []
-    with draws.isolated("random", False):
-        for seed in (1, 1, 2):
-            with draws.using(Stream(seed)):
-                values.append(draw().tolist())
-    assert values[0] == values[1] != values[2]
-    assert torch.equal(before, torch.get_rng_state())
-
-
 def test_an_env_that_seeds_the_global_generator_leaves_it_as_it_was(evaluate):
     policy, expected = linear(), walk_returns(3)
     before = generator_states()
@@ -193,6 +161,19 @@ def test_a_parallel_env_leaves_torchs_thread_count_alone(evaluator_for):
     fresh = threading.Thread(target=lambda: counts.append(torch.get_num_threads()))
     fresh.start(), fresh.join()
     assert counts == [torch.get_num_threads()] == [1]
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/task"), reason="lists the process's threads as Linux does")
+def test_the_evaluation_thread_keeps_to_torchs_thread_count(evaluate):
+    before, helpers = set(os.listdir("/proc/self/task")), set()
+
+    def policy(observation):
+        (torch.ones(20, 64) @ torch.ones(64, 64)).tanh()
+        helpers.update(set(os.listdir("/proc/self/task")) - before - {str(t.native_id) for t in threading.enumerate()})
+        return observation[:, 2:]
+
+    assert evaluate("Pendulum-v1", wrapped(policy), num_trajectories=1, max_steps=3).lengths.tolist() == [3]
+    assert not helpers
 
 
 class TestSafePoints:

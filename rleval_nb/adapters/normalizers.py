@@ -13,7 +13,8 @@ from tensordict import TensorDict, unravel_key
 from torchrl.envs import ObservationNorm, VecNorm, VecNormV2
 
 from rleval_nb.adapters import envs
-from rleval_nb.adapters.torch_internals import as_array, unredirected
+from rleval_nb.adapters.torch_draws import unredirected
+from rleval_nb.adapters.torch_internals import as_array
 from rleval_nb.errors import EvaluationError
 from rleval_nb.records import Key, key_parts
 

@@ -1,9 +1,6 @@
-"""Private parts of torch and tensordict: dispatch modes, compiled and lazy modules, hooks."""
+"""Private parts of torch and tensordict: compiled and lazy modules, hooks."""
 
-import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,7 +8,6 @@ import torch
 from torch import nn
 from torch.nn.modules import module as module_globals
 from torch.nn.modules.lazy import LazyModuleMixin
-from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 COMPILED_PREFIX = "_orig_mod"
 
@@ -22,79 +18,6 @@ def as_array(value: Any) -> np.ndarray:
         return value
     with torch._C._DisableTorchDispatch():
         return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
-
-
-@cache
-def _seedable(operator: Any) -> tuple[Any, int] | None:
-    """The overload of a random operator that takes a generator, and that argument's position."""
-    if torch.Tag.nondeterministic_seeded not in operator.tags:
-        return None
-    wanted = [(arg.name, str(arg.type)) for arg in operator._schema.arguments if arg.name != "generator"]
-    packet = operator.overloadpacket
-    for overload in (operator, *(getattr(packet, name) for name in packet.overloads())):
-        arguments = [(arg.name, str(arg.type)) for arg in overload._schema.arguments]
-        names = [name for name, _ in arguments]
-        if "generator" in names and [each for each in arguments if each[0] != "generator"] == wanted:
-            return overload, names.index("generator")
-    return None
-
-
-def _is_global(generator: Any) -> bool:
-    if generator is None:
-        return True
-    defaults: tuple[Any, ...] = (torch.default_generator, *torch.cuda.default_generators)
-    return any(generator._cdata == default._cdata for default in defaults)
-
-
-class _Redirect(TorchDispatchMode):
-    def __init__(self, generator_for: Callable[[torch.device], torch.Generator]) -> None:
-        super().__init__()
-        self._generator_for = generator_for
-        self._process = os.getpid()  # a forked worker inherits this mode, but has its generators to itself
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # skipping would import dynamo, which takes seconds
-
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if operator is torch.ops.aten.native_dropout.default and args[2] is not False:
-            return self._dropout(args[0], args[1])
-        if (seedable := _seedable(operator)) is None or os.getpid() != self._process:
-            return operator(*args, **kwargs)
-        overload, position = seedable
-        positional = overload is operator and position < len(args)
-        if not _is_global(args[position] if positional else kwargs.get("generator")):
-            return operator(*args, **kwargs)
-        devices = (arg.device for arg in args if isinstance(arg, torch.Tensor))
-        device = torch.device(kwargs.get("device") or next(devices, "cpu"))
-        if device.type == "meta":
-            return operator(*args, **kwargs)
-        generator = self._generator_for(device)
-        if positional:
-            return overload(*args[:position], generator, *args[position + 1 :], **kwargs)
-        return overload(*args, **{**kwargs, "generator": generator})
-
-    def _dropout(self, values: torch.Tensor, rate: float) -> tuple[torch.Tensor, torch.Tensor]:
-        # The fused kernel takes no generator.
-        kept = torch.empty_like(values).bernoulli_(1 - rate, generator=self._generator_for(values.device))
-        return values * kept * (0.0 if rate == 1 else 1 / (1 - rate)), kept.bool()
-
-
-@contextmanager
-def redirected_draws(generator_for: Callable[[torch.device], torch.Generator]) -> Iterator[None]:
-    """Sends this thread's draws from torch's global generators to ``generator_for(device)``."""
-    # Entering the mode the usual way would set process-wide flags that torch.compile reads.
-    _push_mode(_Redirect(generator_for))
-    try:
-        yield
-    finally:
-        _pop_mode()
-
-
-def unredirected() -> Any:
-    """A context for operations that are known not to draw, which then cost nothing extra."""
-    return torch._C._DisableTorchDispatch()
 
 
 def uncompiled(target: Any) -> Any:

@@ -12,7 +12,7 @@ from torchrl.envs import TensorDictPrimer
 from torchrl.modules import RandomPolicy
 from torchrl.modules.utils import get_primers_from_module
 
-from rleval_nb.adapters import envs, torch_internals
+from rleval_nb.adapters import envs, torch_draws, torch_internals
 from rleval_nb.errors import EvaluationError
 from rleval_nb.records import Finding, Key, key_parts
 from rleval_nb.rollout.job import Blueprint
@@ -78,6 +78,7 @@ class Actor:
             if blueprint.device is not None:
                 self.module.to(blueprint.device)
             self.module.eval()
+            torch_draws.drop_own_generators(self.module)
             self._attributes = weights.attributes_of(self.module)
             self._has_user_code = not all(references.is_library(type(m)) for m in self.module.modules())
         self.device = torch.device(blueprint.device) if blueprint.device else weights.device_of(self.policy)
@@ -117,7 +118,7 @@ class Actor:
     def _refuse_nan(self) -> None:
         # An argmax would turn NaN into a plausible action.
         assert self.module is not None
-        with torch_internals.unredirected():
+        with torch_draws.unredirected():
             for name, parameter in self.module.named_parameters():
                 if parameter.is_floating_point() and parameter.sum().isnan() and parameter.isnan().any():
                     raise EvaluationError(

@@ -10,7 +10,8 @@ from tensordict import LazyStackedTensorDict, TensorDictBase
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv
 
 from rleval_nb.adapters import envs
-from rleval_nb.adapters.torch_internals import as_array, unredirected
+from rleval_nb.adapters.torch_draws import unredirected
+from rleval_nb.adapters.torch_internals import as_array
 from rleval_nb.errors import EvaluationError
 from rleval_nb.records import Key, key_parts
 from rleval_nb.rollout import freezing

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from tensordict.nn import set_composite_lp_aggregate, set_interaction_type, set_skip_existing
 
-from rleval_nb.adapters.torch_internals import redirected_draws
+from rleval_nb.adapters.torch_draws import redirected_draws
 
 _POLICY_STREAM = 0x9E3779B9  # keeps the policy's draws apart from those of the env with the same seed
 

@@ -13,7 +13,7 @@ from tensordict import TensorDictBase
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from rleval_nb.adapters import torch_internals
+from rleval_nb.adapters import torch_draws, torch_internals
 from rleval_nb.errors import EvaluationError
 from rleval_nb.records import Finding
 from rleval_nb.snapshot.references import is_library
@@ -232,7 +232,7 @@ def load_weights(weights: Weights, module: nn.Module, model_id: str = "policy") 
     """Loads everything, or raises before anything has changed."""
     check_fit(weights, module, model_id)
     modules, device = dict(modules_of(module)), device_of(module)
-    with torch.no_grad(), torch_internals.unredirected():
+    with torch.no_grad(), torch_draws.unredirected():
         for name, slot in tensors_of(module).items():
             if (given := weights.tensors.get(name)) is not None:
                 if is_lazy(slot):

@@ -18,7 +18,8 @@ from tensordict.nn import (
 from torchrl import modules as rl
 
 from rleval_nb.adapters import torch_internals
-from rleval_nb.adapters.torch_internals import as_array, unredirected
+from rleval_nb.adapters.torch_draws import SparingArithmetic, unredirected
+from rleval_nb.adapters.torch_internals import as_array
 from rleval_nb.records import Key
 from rleval_nb.rollout.batch import check_policy_output
 from rleval_nb.rollout.fast import networks, shortcuts
@@ -77,7 +78,9 @@ def _direct(module: Any, device: torch.device) -> Part:
     def run(table: Table) -> None:
         if not all(key in table for key in reads):
             return whole(table)  # a group of entries, or an optional one
-        output = inner(*[as_tensor(table[key], device) for key in reads])
+        inputs = [as_tensor(table[key], device) for key in reads]
+        with SparingArithmetic():
+            output = inner(*inputs)
         if isinstance(output, Mapping | TensorDictBase) and all(key in output for key in writes):
             output = tuple(output[key] for key in writes)
         for key, value in zip(writes, output if isinstance(output, tuple) else (output,), strict=True):

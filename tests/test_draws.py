@@ -1,0 +1,85 @@
+"""Every draw from torch goes to a private generator, and arithmetic does not pay for that."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch import nn
+
+from rleval_nb.adapters import torch_draws
+from rleval_nb.adapters.torch_draws import SparingArithmetic
+from rleval_nb.rollout.isolation import Draws, Stream
+from tests.helpers import Countdown, gaussian_actor, wrapped
+
+SCRIPTED = torch.jit.CompilationUnit("def noisy(x):\n    return x + torch.rand_like(x)\n")
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda: torch.rand(3),
+        lambda: torch.randn_like(torch.ones(3)),
+        lambda: torch.randint(100, (3,)),
+        lambda: torch.randint(5, 100, (3,)),
+        lambda: torch.randint_like(torch.ones(3), 100),
+        lambda: torch.randperm(9),
+        lambda: torch.normal(0.0, 1.0, (3,)),
+        lambda: torch.ones(9).multinomial(3),
+        lambda: torch.bernoulli(torch.full((30,), 0.5)),
+        lambda: torch.poisson(torch.full((9,), 9.0)),
+        lambda: torch.rand(3, generator=torch.default_generator),
+        lambda: torch.distributions.Beta(torch.ones(3), 2).sample(),
+        lambda: torch.distributions.Gamma(torch.ones(3), 2).sample(),
+        lambda: nn.functional.dropout(torch.ones(30)),
+        lambda: nn.functional.gumbel_softmax(torch.ones(3)),
+        lambda: torch.native_dropout(torch.ones(30), 0.5, True)[0],
+        lambda: nn.Linear(3, 3).weight,
+        lambda: torch.ones(3).uniform_(),
+        lambda: torch.dropout(torch.ones(30), 0.5, True),
+        lambda: nn.functional.rrelu(-torch.ones(9), training=True),
+        lambda: nn.functional.fractional_max_pool2d(torch.arange(900.0).view(1, 30, 30), 2, 11),
+        lambda: nn.functional.scaled_dot_product_attention(*[torch.ones(1, 9, 2)] * 3, dropout_p=0.5),
+        lambda: torch.ones(3).apply_(lambda _: torch.rand(()).item()),
+        lambda: SCRIPTED.noisy(torch.ones(3)),
+    ],
+)
+@pytest.mark.parametrize("sparing", [nullcontext, SparingArithmetic])
+def test_every_way_to_draw_is_private_and_seeded(draw, sparing):
+    draws, before, values = Draws(owns_process=False), torch.get_rng_state(), []
+    with draws.isolated("random", False):
+        for seed in (1, 1, 2):
+            with draws.using(Stream(seed)), sparing():
+                values.append(draw().tolist())
+    assert values[0] == values[1] != values[2]
+    assert torch.equal(before, torch.get_rng_state())
+
+
+class DrawsLate(nn.Module):
+    """Plain arithmetic, until the third step of a Countdown."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(3, 1)
+
+    def forward(self, observation):
+        action = nn.functional.relu(self.layer(observation)).tanh() * 0
+        return action + torch.rand(1) if observation.tolist()[0][0] == 2 else action
+
+
+@pytest.mark.parametrize("wrap", [wrapped, lambda module: module])
+def test_only_the_draws_of_an_own_module_are_redirected(evaluator_for, monkeypatch, wrap):
+    evaluator = evaluator_for(Countdown, wrap(DrawsLate()), num_trajectories=1, seed=1)
+    evaluator.evaluate()
+    seen, seedable, before = [], torch_draws._seedable, torch.get_rng_state()
+    monkeypatch.setattr(torch_draws, "_seedable", lambda operator: seen.append(str(operator)) or seedable(operator))
+    expected = torch.rand(1, generator=Stream.for_policy(1).generator(torch.device("cpu"))).item()
+    assert evaluator.evaluate().mean == expected
+    assert seen == ["aten.rand.default"] and torch.equal(before, torch.get_rng_state())
+
+
+def test_a_samplers_own_generator_is_never_swapped_into_the_global_one(evaluate, monkeypatch):
+    actor, swaps = gaussian_actor(generator=torch.Generator().manual_seed(3)), []
+    monkeypatch.setattr(torch, "set_rng_state", swaps.append)
+    result = evaluate(Countdown, actor, num_trajectories=2, exploration_type="random", metrics_fn=lambda _: {})
+    assert result.lengths.tolist() == [2, 3] and not swaps
+    assert actor[-1]._generator is not None
