@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from rleval_nb.rollout.job import Blueprint, Job, OnEpisode, Outcome
 from rleval_nb.rollout.runner import Runner
 
@@ -18,6 +20,7 @@ class ThreadWorker:
         pass
 
     def run(self, job: Job, on_episode: OnEpisode, is_cancelled: Callable[[], bool]) -> Outcome:
+        torch.get_num_threads()  # until it asks, a new thread ignores set_num_threads and keeps every core busy
         if self._init_fn is not None:
             self._init_fn()
             self._init_fn = None

@@ -1,4 +1,4 @@
-"""Small stock networks as NumPy functions, which skip torch's overhead for each call.
+"""Stock networks as NumPy functions, which skip torch's overhead for each call.
 
 Only exact stock classes are translated, and they have no branches and no state. The functions read
 the modules' own storage, so they follow the weights that are loaded later.
@@ -13,12 +13,13 @@ from tensordict.nn import AddStateIndependentNormalScale, NormalParamExtractor
 from torch import nn
 from torchrl.modules import MLP
 
+from rleval_nb.adapters.torch_draws import unredirected
 from rleval_nb.adapters.torch_internals import as_array, children, is_plain
 
 Function = Callable[[np.ndarray], np.ndarray]
 
-# Above this, a layer's arithmetic outweighs the overhead, and torch does it as well.
-_MAX_LAYER_SIZE = 300_000
+# NumPy spreads more multiplications than this over every core, whatever torch.set_num_threads says.
+_MAX_PRODUCT = 2**18
 
 
 def sigmoid(x: np.ndarray) -> np.ndarray:
@@ -26,22 +27,23 @@ def sigmoid(x: np.ndarray) -> np.ndarray:
 
 
 def fits(module: nn.Module) -> bool:
-    return all(
-        p.device.type == "cpu" and p.dtype in (torch.float32, torch.float64) and p.numel() <= _MAX_LAYER_SIZE
-        for p in module.parameters()
-    )
+    return all(p.device.type == "cpu" and p.dtype in (torch.float32, torch.float64) for p in module.parameters())
 
 
 def linear(weight: torch.Tensor, bias: torch.Tensor | None) -> Function:
     matrix, offset = as_array(weight).T, None if bias is None else as_array(bias)
+    dtype, (features, outputs) = matrix.dtype, matrix.shape
 
     def apply(x: np.ndarray) -> np.ndarray:
-        if x.dtype != matrix.dtype or x.shape[-1] != len(matrix):
+        if x.dtype != dtype or x.shape[-1] != features:
             # As torch would, but with the cure.
             raise TypeError(
-                f"A layer takes {len(matrix)} features of {matrix.dtype} and got {x.shape[-1]} of {x.dtype}. Give "
+                f"A layer takes {features} features of {dtype} and got {x.shape[-1]} of {x.dtype}. Give "
                 "the evaluation env the same transforms as the training env, such as DoubleToFloat."
             )
+        if x.size * outputs > _MAX_PRODUCT:
+            with unredirected():
+                return nn.functional.linear(torch.from_numpy(x.copy()), weight, bias).numpy()
         y = x.dot(matrix)
         if offset is not None:
             y += offset
