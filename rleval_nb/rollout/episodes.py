@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from rleval_nb.adapters.torch_draws import unredirected
 from rleval_nb.errors import EvaluationError
 from rleval_nb.records import Key, key_label, key_parts
 from rleval_nb.rollout.batch import Batch, NotFinite, Step, check_finite
@@ -78,14 +79,24 @@ def _group(key: Key) -> str:
     return ".".join(key_parts(key)[:-1]) or key_label(key)
 
 
-def _steps_of(transitions: list[Any], row: int, capped: bool) -> Any:
-    steps: Any = torch.stack([transition[row] for transition in transitions])
-    if capped:
-        for flag in ("done", "truncated"):
-            flags = steps.get(("next", flag), torch.zeros(len(steps), 1, dtype=torch.bool)).clone()
-            flags[-1] = True
-            steps.set(("next", flag), flags)
-    return steps.cpu()
+class _Transitions:
+    """The steps of a round. They are stacked for all rows at once, since indexing each one is slow."""
+
+    def __init__(self) -> None:
+        self.recent: list[Any] = []
+        self._stretches: list[Any] = []
+
+    def of_row(self, row: int, capped: bool) -> Any:
+        with unredirected():
+            if self.recent:
+                self._stretches.append(torch.stack(self.recent, 1))
+                self.recent = []
+            steps: Any = torch.cat([stretch[row] for stretch in self._stretches])
+            for flag in ("done", "truncated") if capped else ():
+                flags = steps.get(("next", flag), torch.zeros(len(steps), 1, dtype=torch.bool)).clone()
+                flags[-1] = True
+                steps.set(("next", flag), flags)
+            return steps.cpu()
 
 
 def play(batch: Batch, this_round: Round, seed: int, rules: Rules) -> Iterator[Episode]:
@@ -95,7 +106,7 @@ def play(batch: Batch, this_round: Round, seed: int, rules: Rules) -> Iterator[E
     seeds = [(seed + this_round.first + row) % _MAX_SEED for row in range(width)]
     totals: list[np.ndarray] = []
     succeeded = np.zeros(width, bool)
-    transitions = []
+    transitions = _Transitions()
     try:
         batch.start(seeds, live)
         if rules.watch:
@@ -111,7 +122,7 @@ def play(batch: Batch, this_round: Round, seed: int, rules: Rules) -> Iterator[E
             if step.success is not None:
                 succeeded |= step.success
             if rules.keeps_steps:
-                transitions.append(batch.transition())
+                transitions.recent.append(batch.transition())
             if rules.watch:
                 rules.watch(step)
             at_cap = step_number + 1 == rules.cap
@@ -132,7 +143,7 @@ def play(batch: Batch, this_round: Round, seed: int, rules: Rules) -> Iterator[E
                     for key, total in zip(rules.reward_keys, totals, strict=True)
                     if not isinstance(key, str) or total.shape[1] > 1 or len(totals) > 1
                 }
-                steps = _steps_of(transitions, row, at_cap) if rules.keeps_steps else None
+                steps = transitions.of_row(row, at_cap) if rules.keeps_steps else None
                 yield Episode(this_round.first + row, record, groups, steps)
             if not remaining:
                 return
