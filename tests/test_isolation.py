@@ -71,6 +71,7 @@ def train(schedule, **options):
 
 @pytest.fixture(scope="module")
 def never_evaluated():
+    pendulum().close()  # a process's first GymEnv imports Stable-Baselines3, and so rich, which draws from random
     return train(None)
 
 
@@ -165,15 +166,17 @@ def test_a_parallel_env_leaves_torchs_thread_count_alone(evaluator_for):
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/task"), reason="lists the process's threads as Linux does")
 def test_the_evaluation_thread_keeps_to_torchs_thread_count(evaluate):
-    before, helpers = set(os.listdir("/proc/self/task")), set()
+    before, work, helpers = set(os.listdir("/proc/self/task")), torch.ones(64, 64), []
 
-    def policy(observation):
-        (torch.ones(20, 64) @ torch.ones(64, 64)).tanh()
-        helpers.update(set(os.listdir("/proc/self/task")) - before - {str(t.native_id) for t in threading.enumerate()})
-        return observation[:, 2:]
+    class Computing(Countdown):
+        def step(self, action):
+            nn.functional.linear(work, work, work[0]).tanh()
+            known = before | {str(thread.native_id) for thread in threading.enumerate()}
+            helpers.append(set(os.listdir("/proc/self/task")) - known)
+            return super().step(action)
 
-    assert evaluate("Pendulum-v1", wrapped(policy), num_trajectories=1, max_steps=3).lengths.tolist() == [3]
-    assert not helpers
+    evaluate(Computing, linear(), num_trajectories=1)
+    assert helpers == [set(), set()]
 
 
 class TestSafePoints:
