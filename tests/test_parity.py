@@ -93,6 +93,7 @@ POLICIES = {
         "fast",
     ),
     "IndependentNormal": (pendulum, lambda: normal_actor(IndependentNormal, AddStateIndependentNormalScale(1)), "fast"),
+    "Normal": (pendulum, lambda: normal_actor(torch.distributions.Normal, NormalParamExtractor()), "fast"),
     "tanh_loc": (pendulum, lambda: normal_actor(TanhNormal, NormalParamExtractor(), tanh_loc=True), "fast env"),
     "activations": (
         pendulum,
@@ -106,6 +107,7 @@ POLICIES = {
         "fast",
     ),
     "GELU": (pendulum, lambda: wrapped(MLP(3, 1, num_cells=[8], activation_class=nn.GELU)), "fast env"),
+    "wide": (pendulum, lambda: wrapped(MLP(3, 1, num_cells=[600, 600])), "fast"),
     "OneHotCategorical": (ONE_HOT, lambda: discrete_actor(OneHotCategorical), "fast"),
     "Categorical": (INDEX, lambda: discrete_actor(torch.distributions.Categorical), "fast"),
     "one-hot Q": (ONE_HOT, lambda: QValueActor(nn.Linear(4, 2), spec=ONE_HOT().action_spec), "fast"),
@@ -131,6 +133,20 @@ def test_policies_agree_on_both_paths(evaluator_for, kind):
         assert (results[0].provenance["path_reason"] is None) == (path == "fast")
         assert all(result.returns == pytest.approx(expected, rel=1e-4) for result in results)
         assert results[0].lengths.tolist() == results[1].lengths.tolist()
+
+
+@pytest.mark.parametrize(
+    "kind", ["TanhNormal", "uneven bounds", "IndependentNormal", "Normal", "OneHotCategorical", "Categorical"]
+)
+def test_sampling_draws_the_same_actions_on_both_paths(evaluator_for, kind):
+    make_env, make_policy, _ = POLICIES[kind]
+    policy, options = make_policy(), {"num_trajectories": 7, "max_steps": 25, "exploration_type": "random"}
+    fast = evaluator_for(make_env, policy, **options)
+    general = evaluator_for(lambda: rl.TransformedEnv(make_env(), Unknown(), auto_unwrap=False), policy, **options)
+    expected = general.evaluate().returns
+    for result in (fast.evaluate(), fast.evaluate()):  # the first also checks the shortcuts
+        assert result.returns == pytest.approx(expected, rel=1e-4)
+        assert "Probabilistic" not in (result.provenance["path_reason"] or "")
 
 
 def test_a_shortcut_that_disagrees_with_torchrl_is_dropped(evaluate, monkeypatch):

@@ -25,6 +25,7 @@ from rleval_nb.rollout.batch import check_policy_output
 from rleval_nb.rollout.fast import networks, shortcuts
 from rleval_nb.rollout.fast.lanes import Table
 from rleval_nb.rollout.fast.shortcuts import Shortcut, keys_of
+from rleval_nb.rollout.isolation import Stream
 from rleval_nb.rollout.stage import Stage
 
 Part = Callable[[Table], None]
@@ -107,7 +108,7 @@ class Program:
 
     def __init__(self, stage: Stage, exploration: str, available: Collection[Key], needed: Collection[Key]) -> None:
         actor = stage.actor
-        self._policy, self._device = actor.policy, actor.device
+        self._policy, self._device, self._draws = actor.policy, actor.device, stage.draws
         self._parts: list[Part] = []
         self.slow_parts: list[str] = []
         self._outputs = [action.key for action in stage.actions]
@@ -149,40 +150,33 @@ class Program:
         for position, module in reversed(list(enumerate(modules))):
             known = isinstance(module, TensorDictModuleBase)
             found = shortcuts.shortcut(module, exploration, needed, available) if known else None
-            if found is None:
+            if found is None or (found.draws and self._device.type != "cpu"):  # each device has its own generator
                 self._add(module, None)
                 if shortcuts.is_simple_wrapper(module):
                     needed.update(keys_of(module.in_keys))
                 else:  # it may read more than it declares
                     needed.update(key for earlier in modules[:position] for key in keys_of(earlier.out_keys))
-            elif not needed.isdisjoint(found.writes):
+            elif found.draws or not needed.isdisjoint(found.writes):
                 self._add(module, found)
                 needed.update(found.reads)
 
     def __call__(self, table: Table) -> None:
         if self._unverified:
-            return self._verify(table)
+            self._verify(table)
         for part in self._parts:
             part(table)
 
+    def _trial(self, parts: list[Part], table: Table) -> list[np.ndarray]:
+        table = dict(table)
+        with self._draws.using(Stream(0)):
+            for part in parts:
+                part(table)
+        return [as_array(table[key]).ravel() for key in self._outputs if key in table]
+
     def _verify(self, table: Table) -> None:
         """Compares the first call with TorchRL's own, in case a later version computes something else."""
+        eager = [_through_tensordict(self._policy, self._device)]
+        pairs = zip(self._trial(self._parts, table), self._trial(eager, table), strict=False)
+        if not all(np.allclose(ours, expected, 1e-3, 1e-3, equal_nan=True) for ours, expected in pairs):
+            self._parts, self.slow_parts = eager, [type(self._policy).__name__]
         self._unverified = False
-        expected = dict(table)
-        self(table)
-        eager = _through_tensordict(self._policy, self._device)
-        try:
-            eager(expected)
-        except Exception:
-            self._unverified = True
-            raise
-        for key in self._outputs:
-            if (
-                key in table
-                and key in expected
-                and not np.allclose(
-                    as_array(table[key]).ravel(), as_array(expected[key]).ravel(), 1e-3, 1e-3, equal_nan=True
-                )
-            ):
-                self._parts, self.slow_parts = [eager], [type(self._policy).__name__]
-                table.update(expected)
