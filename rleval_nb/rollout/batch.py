@@ -48,14 +48,12 @@ class NotFinite(Exception):
     what: str
 
 
-def _total(values: np.ndarray) -> float:
-    """Not finite if any value is not. For the few values of a step, Python's sum beats NumPy's overhead."""
-    return sum(values.ravel().tolist()) if values.size <= 64 else np.add.reduce(values, axis=None)
-
-
 def check_finite(values: np.ndarray, live: np.ndarray, key: Key, what: str, allow_infinite: bool = False) -> bool:
     """Raises for a live row. Returns whether the others are finite too."""
-    if values.dtype.kind != "f" or math.isfinite(_total(values)):
+    if values.dtype.kind != "f":
+        return True
+    # For the few values of a step, Python's sum beats NumPy's overhead.
+    if math.isfinite(sum(values.ravel().tolist()) if values.size <= 64 else np.add.reduce(values, axis=None)):
         return True
     bad = (np.isnan(values) if allow_infinite else ~np.isfinite(values)).reshape(len(live), -1).any(axis=1)
     if (rows := np.flatnonzero(bad & live)).size:

@@ -126,6 +126,8 @@ def play(batch: Batch, this_round: Round, seed: int, rules: Rules) -> Iterator[E
             if rules.watch:
                 rules.watch(step)
             at_cap = step_number + 1 == rules.cap
+            if not (at_cap or np.count_nonzero(step.done)):
+                continue
             for row in (live if at_cap else step.done & live).nonzero()[0].tolist():
                 live[row] = False
                 remaining -= 1

@@ -12,7 +12,6 @@ from torchrl.envs import EnvBase, ParallelEnv, SerialEnv
 from rleval_nb.adapters import envs
 from rleval_nb.adapters.torch_draws import unredirected
 from rleval_nb.adapters.torch_internals import as_array
-from rleval_nb.errors import EvaluationError
 from rleval_nb.records import Key, key_parts
 from rleval_nb.rollout import freezing
 from rleval_nb.rollout.actor import batch_shape
@@ -86,15 +85,9 @@ class _TensorDictBatch:
 
     def _act(self, live: np.ndarray) -> TensorDictBase:
         stage, tensordict = self._stage, self._current
-        stage.draws.stream = self._policy_stream
         if stage.actor.device.type != "cpu" or stage.env_device.type != "cpu":
             tensordict = tensordict.to(stage.actor.device)
-        try:
-            self._call_policy(tensordict)
-        except EvaluationError:
-            raise
-        except Exception as error:
-            raise stage.policy_error(error, len(live)) from error
+        stage.act(self._call_policy, tensordict, self._policy_stream, len(live))
         for key in ACTION_SCORES:
             if (scores := self._rows(tensordict, key)) is not None:
                 check_finite(scores, live, key, "action", allow_infinite=True)

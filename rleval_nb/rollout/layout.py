@@ -6,6 +6,7 @@ from typing import Any
 import gymnasium as gym
 from tensordict import unravel_key
 from torchrl.envs import (
+    AutoResetTransform,
     CatTensors,
     DTypeCastTransform,
     FrameSkipTransform,
@@ -36,6 +37,8 @@ class LayerInfo:
     substitutable: bool = False  # a normaliser whose whole behaviour we know
     moves: dict[Key, tuple[Key, int | None]] = field(default_factory=dict)  # to a key, at an offset
     cap: int | None = None
+    is_gym_wrapper: bool = False
+    resets_itself: bool = False
 
 
 @dataclass(frozen=True)
@@ -81,14 +84,17 @@ def _name(target: Any) -> str:
 
 def _describe_layer(layer: envs.Layer) -> LayerInfo:
     target, model_id, name = layer.target, layer.model_id, _name(layer.target)
+    is_gym_wrapper = not isinstance(target, Transform)
     if kind := kind_of(target):
         pairs = kind.keys(target)
         in_keys, out_keys = tuple(a for a, _ in pairs), tuple(b for _, b in pairs)
         known = kind.knows(target)
-        return LayerInfo(model_id, name, "running" if kind.running else "other", in_keys, out_keys, known)
-    if not isinstance(target, Transform):
+        role = "running" if kind.running else "other"
+        return LayerInfo(model_id, name, role, in_keys, out_keys, known, is_gym_wrapper=is_gym_wrapper)
+    if is_gym_wrapper:
         keys = ("reward",) if isinstance(target, _GYM_REWARD_WRAPPERS) else ()
-        return LayerInfo(model_id, name, "other", keys, keys, cap=vars(target).get("_max_episode_steps"))
+        cap = vars(target).get("_max_episode_steps")
+        return LayerInfo(model_id, name, "other", keys, keys, cap=cap, is_gym_wrapper=True)
     if isinstance(target, StepCounter):
         return LayerInfo(model_id, name, "carrier", cap=target.max_steps if target.update_done else None)
     role = "other"
@@ -98,7 +104,8 @@ def _describe_layer(layer: envs.Layer) -> LayerInfo:
         role = "skip"
     elif isinstance(target, DTypeCastTransform | RenameTransform | CatTensors):
         role = "carrier"
-    return LayerInfo(model_id, name, role, _keys(target.in_keys), _keys(target.out_keys), moves=_moves(target))
+    in_keys, out_keys, resets = _keys(target.in_keys), _keys(target.out_keys), isinstance(target, AutoResetTransform)
+    return LayerInfo(model_id, name, role, in_keys, out_keys, moves=_moves(target), resets_itself=resets)
 
 
 def _core_name(core: Any) -> str:

@@ -40,7 +40,7 @@ def _plan_key(plan: RewardPlan, layers: Sequence[LayerInfo], key: Key, policy_ke
             continue
         if layer.role != "running":
             counted.append(layer)
-        elif ".wrappers[" in layer.model_id:
+        elif layer.is_gym_wrapper:
             continue  # Gymnasium's is always bypassed
         elif layer.substitutable and not _reaches_policy(later, key, policy_keys):
             plan.bypassed.add((layer.model_id, key))

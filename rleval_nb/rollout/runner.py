@@ -77,10 +77,6 @@ class Runner:
         self._pool.close()
 
     def run(self, job: Job, on_episode: OnEpisode, is_cancelled: Callable[[], bool]) -> Outcome:
-        def check_cancelled() -> None:
-            if is_cancelled():
-                raise Cancelled
-
         try:
             with ExitStack() as cleanup:
                 cleanup.enter_context(np.errstate(all="ignore"))
@@ -93,7 +89,7 @@ class Runner:
                 )
                 if aggregates not in (None, self._blueprint.aggregates_log_probs):
                     cleanup.enter_context(self._draws.isolated(job.exploration, bool(aggregates)))
-                return self._run(setup, job, on_episode, check_cancelled, cleanup)
+                return self._run(setup, job, on_episode, is_cancelled, cleanup)
         except (EvaluationError, Cancelled):
             raise
         except BaseException:
@@ -162,7 +158,7 @@ class Runner:
         return general.Copies(stage, width, lambda n: [pool.as_torchrl(env) for env in take(n)]), width, True
 
     def _run(
-        self, setup: _Setup, job: Job, on_episode: OnEpisode, check_cancelled: Callable[[], None], cleanup: ExitStack
+        self, setup: _Setup, job: Job, on_episode: OnEpisode, is_cancelled: Callable[[], bool], cleanup: ExitStack
     ) -> Outcome:
         blueprint, layout, pool = self._blueprint, setup.layout, self._pool
         findings = [*setup.findings, *setup.actor.load(job.contents.policy)]
@@ -177,8 +173,8 @@ class Runner:
             blueprint.done_keys or (),
             blueprint.success_key,
             job.keeps_steps,
-            check_cancelled,
-            ends_with_placeholder=any(layer.name == "AutoResetTransform" for layer in layout.layers),
+            is_cancelled,
+            ends_with_placeholder=any(layer.resets_itself for layer in layout.layers),
         )
         batch, width, rows_run_apart = self._batch(setup, job, stage, frozen)
         probes = _probes(layout, statistics)

@@ -11,11 +11,11 @@ from tensordict import TensorDictBase, unravel_key
 from torchrl.data import Categorical, OneHot
 
 from rleval_nb.adapters.torch_draws import SparingArithmetic
-from rleval_nb.errors import EvaluationError, message_of
+from rleval_nb.errors import Cancelled, EvaluationError, message_of
 from rleval_nb.records import Key, key_label, key_parts
 from rleval_nb.rollout.actor import Actor, Memory
 from rleval_nb.rollout.batch import ActionFormat
-from rleval_nb.rollout.isolation import Draws
+from rleval_nb.rollout.isolation import Draws, Stream
 from rleval_nb.rollout.rewards import RewardPlan
 
 # Entries that transforms add for bookkeeping, and that a plain module is not meant to get.
@@ -72,7 +72,7 @@ class Stage:
     custom_done_keys: Sequence[Key]
     success_key: Key | None
     keeps_steps: bool
-    check_cancelled: Callable[[], None]
+    is_cancelled: Callable[[], bool]
     ends_with_placeholder: bool = False  # the last observation of an episode is NaN on purpose
     saw_success: bool = False
     plain_inputs: list[Key] = field(init=False)
@@ -84,6 +84,10 @@ class Stage:
         self.actions, self.env_device = self.entries.actions, self.entries.device
         # A sum of rewards is checked as a reward.
         self.observation_keys = [key for key in self.entries.floats if key_parts(key)[-1] not in _BOOKKEEPING]
+
+    def check_cancelled(self) -> None:
+        if self.is_cancelled():
+            raise Cancelled
 
     def call_plain(self, get: Callable[[Key], Any]) -> dict[Key, Any]:
         """Calls a module that maps observations to actions."""
@@ -102,12 +106,19 @@ class Stage:
             )
         return {action.key: value for action, value in zip(self.actions, outputs, strict=True)}
 
-    def policy_error(self, error: Exception, rows: int) -> EvaluationError:
-        given = "a tensordict" if self.actor.takes_tensordict else "a tensor"
-        alone = " If it cannot treat them independently, pass num_envs=1." if rows > 1 else ""
-        return EvaluationError(
-            f"The policy raised {message_of(error)}\nIt was given {given} with a batch of {rows} episodes.{alone}"
-        )
+    def act(self, policy: Callable[[Any], None], inputs: Any, stream: Stream, rows: int) -> None:
+        """Runs a path's form of the policy, and explains its errors."""
+        self.draws.stream = stream
+        try:
+            policy(inputs)
+        except EvaluationError:
+            raise
+        except Exception as error:
+            given = "a tensordict" if self.actor.takes_tensordict else "a tensor"
+            alone = " If it cannot treat them independently, pass num_envs=1." if rows > 1 else ""
+            raise EvaluationError(
+                f"The policy raised {message_of(error)}\nIt was given {given} with a batch of {rows} episodes.{alone}"
+            ) from error
 
     def success_in(self, infos: Sequence[Mapping[str, Any]]) -> np.ndarray:
         """Reads the flag from Gymnasium's info dicts, which may have it on some steps only."""

@@ -12,7 +12,6 @@ from torchrl.envs import GymEnv, GymWrapper, SerialEnv, Transform, TransformedEn
 from rleval_nb.adapters import envs
 from rleval_nb.adapters.normalizers import kind_of
 from rleval_nb.adapters.torch_internals import as_array
-from rleval_nb.errors import EvaluationError
 from rleval_nb.records import Key, key_parts
 from rleval_nb.rollout.batch import ACTION_SCORES, Step, check_finite, every_agent, no_action
 from rleval_nb.rollout.fast import transforms
@@ -141,10 +140,10 @@ class FastPath:
             holders.update(zip(rows, taken, strict=True))
             return [self._pool.gym_env(env) for env in taken]
 
-        lanes: Lanes | VectorLanes = Lanes(self._columns, envs_for, stage.draws, stage.check_cancelled)
+        lanes: Lanes | VectorLanes = Lanes(self._columns, envs_for, stage)
         bare = type(stack.gym_env) is gym.vector.SyncVectorEnv
         if isinstance(stack.core, gym.vector.VectorEnv) and not bare:
-            lanes = VectorLanes(self._columns, stack.gym_env, stack.is_container, stage.draws, stage.check_cancelled)
+            lanes = VectorLanes(self._columns, stack.gym_env, stack.is_container, stage)
 
         operations = []
         tapped: Table = {}
@@ -213,13 +212,7 @@ class FastBatch:
 
     def _act(self, table: Table, live: np.ndarray) -> Any:
         stage = self._stage
-        stage.draws.stream = self._stream
-        try:
-            self._program(table)
-        except EvaluationError:
-            raise
-        except Exception as error:
-            raise stage.policy_error(error, len(live)) from error
+        stage.act(self._program.run, table, self._stream, len(live))
         for key in ACTION_SCORES:
             if key in table:
                 check_finite(as_array(table[key]), live, key, "action", allow_infinite=True)
@@ -239,15 +232,17 @@ class FastBatch:
     def _entry(self, table: Table, key: Key, argument: str) -> np.ndarray:
         if key not in table:
             raise missing_entry(argument, key, table)
-        return table[key].reshape(len(table[key]), -1)
+        values: np.ndarray = table[key]
+        return values if values.ndim == 2 else values.reshape(len(values), -1)
 
     def step(self, live: np.ndarray) -> Step:
         stage, table = self._stage, self._table
         following = self._lanes.step(self._act(table, live), live)
         if stage.memory.keys:
             following.update({key: as_array(v) for key, v in stage.memory.following(table.get).items()})
-        for key in [key for key in table if type(key) is tuple and key[0] == "next"]:
-            following.setdefault(key[1] if len(key) == 2 else key[1:], as_array(table.pop(key)))
+        for key in list(table):
+            if type(key) is tuple and key[0] == "next":
+                following.setdefault(key[1] if len(key) == 2 else key[1:], as_array(table.pop(key)))
         self._process(table, following, live)
         rewards = [
             self._entry(self._tapped if key in self._tapped else following, key, "reward_keys")

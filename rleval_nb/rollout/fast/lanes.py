@@ -8,8 +8,10 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from rleval_nb.errors import Cancelled
 from rleval_nb.records import Key
-from rleval_nb.rollout.isolation import Draws, Stream
+from rleval_nb.rollout.isolation import Stream
+from rleval_nb.rollout.stage import Stage
 from rleval_nb.snapshot.references import is_library
 
 Table = dict[Key, Any]
@@ -33,49 +35,45 @@ def _scalars(values: Any, dtype: type) -> np.ndarray:
         return np.array([[np.asarray(value).item()] for value in values], dtype)
 
 
-def _table(columns: Sequence[Column], values: Callable[[Column], Any], flags: Sequence[Any] = ()) -> Table:
+def _table(columns: Sequence[Column], observations: Any, terminated: Sequence[Any], truncated: Sequence[Any]) -> Table:
+    """``observations`` has rows first, inside the names of a Dict space if there is one."""
     table: Table = {}
     for column in columns:
+        values = observations if column.name is None else observations[column.name]
         if column.one_hot:
-            table[column.key] = np.eye(column.one_hot, dtype=column.dtype)[np.array(values(column))]
+            table[column.key] = np.eye(column.one_hot, dtype=column.dtype)[np.array(values)]
         else:
-            table[column.key] = np.array(values(column), column.dtype).reshape(-1, *column.shape)
-    width = len(table[columns[0].key])
-    if flags and (any(flags[0]) or any(flags[1])):
-        terminated, truncated = (_scalars(values, bool) for values in flags)
-        table["terminated"], table["truncated"], table["done"] = terminated, truncated, terminated | truncated
+            array = np.array(values, column.dtype)
+            table[column.key] = array if array.shape[1:] == column.shape else array.reshape(-1, *column.shape)
+    if any(terminated) or any(truncated):
+        table["terminated"], table["truncated"] = _scalars(terminated, bool), _scalars(truncated, bool)
+        table["done"] = table["terminated"] | table["truncated"]
     else:
-        table["terminated"] = table["truncated"] = table["done"] = np.zeros((width, 1), bool)
+        table["terminated"] = table["truncated"] = table["done"] = np.zeros((len(terminated), 1), bool)
     return table
 
 
 class Lanes:
     """Separate envs, one for each live row. A finished one is not stepped again."""
 
-    def __init__(
-        self,
-        columns: Sequence[Column],
-        envs_for: Callable[[list[int]], list[Any]],
-        draws: Draws,
-        check_cancelled: Callable[[], None],
-    ) -> None:
-        self._columns = columns
-        self._envs_for = envs_for
-        self._draws = draws
-        self._check_cancelled = check_cancelled
+    def __init__(self, columns: Sequence[Column], envs_for: Callable[[list[int]], list[Any]], stage: Stage) -> None:
+        self._columns, self._envs_for, self._stage, self._draws = columns, envs_for, stage, stage.draws
+        self._names = [column.name for column in columns if column.name is not None]
         self._lanes: dict[int, tuple[int, Callable[[Any], Any], Stream]] = {}
         self._observations: list[Any] = []
         self.infos: list[Mapping[str, Any]] = []
 
-    def _values(self, column: Column) -> list[Any]:
-        return self._observations if column.name is None else [each[column.name] for each in self._observations]
+    def _table(self, terminated: list[bool], truncated: list[bool]) -> Table:
+        rows = self._observations
+        observations = {name: [row[name] for row in rows] for name in self._names} if self._names else rows
+        return _table(self._columns, observations, terminated, truncated)
 
     def reset(self, seeds: Sequence[int], live: np.ndarray) -> Table:
         rows = np.flatnonzero(live).tolist()
         first: dict[int, Any] = {}
         self._lanes = {}
         for row, env in zip(rows, self._envs_for(rows), strict=True):
-            self._check_cancelled()
+            self._stage.check_cancelled()
             self._draws.stream = stream = Stream(seeds[row])
             self._draws.seed_globals(seeds[row])
             # Gymnasium's own envs never seed torch, and watching for that is slow.
@@ -84,24 +82,19 @@ class Lanes:
             self._lanes[row] = (row, env.step, stream)
         self._observations = [first.get(row, first[rows[0]]) for row in range(len(live))]
         self.infos = [{}] * len(live)
-        return _table(self._columns, self._values)
+        return self._table([False] * len(live), [False] * len(live))
 
     def step(self, actions: Any, live: np.ndarray) -> Table:
         width = len(live)
         if len(self._lanes) != np.count_nonzero(live):
             self._lanes = {row: lane for row, lane in self._lanes.items() if live[row]}
-        observations, infos, draws, check_cancelled = (
-            self._observations,
-            self.infos,
-            self._draws,
-            self._check_cancelled,
-        )
+        observations, infos, draws, is_cancelled = self._observations, self.infos, self._draws, self._stage.is_cancelled
         rewards, terminated, truncated = [0.0] * width, [False] * width, [False] * width
-        actions = list(actions)
         for row, step, draws.stream in self._lanes.values():
-            check_cancelled()
+            if is_cancelled():
+                raise Cancelled
             observations[row], rewards[row], terminated[row], truncated[row], infos[row] = step(actions[row])
-        table = _table(self._columns, self._values, (terminated, truncated))
+        table = self._table(terminated, truncated)
         table["reward"] = _scalars(rewards, float)
         return table
 
@@ -109,32 +102,23 @@ class Lanes:
 class VectorLanes:
     """A Gymnasium vector env. Finished rows run on, and are ignored."""
 
-    def __init__(
-        self,
-        columns: Sequence[Column],
-        env: Any,
-        seeds_each_row: bool,
-        draws: Draws,
-        check_cancelled: Callable[[], None],
-    ) -> None:
+    def __init__(self, columns: Sequence[Column], env: Any, seeds_each_row: bool, stage: Stage) -> None:
         self._columns, self._env, self._seeds_each_row = columns, env, seeds_each_row
-        self._draws, self._check_cancelled = draws, check_cancelled
+        self._stage, self._draws = stage, stage.draws
         self._stream = Stream(0)
         self._info: Mapping[str, Any] = {}
-
-    def _table(self, observations: Any, flags: Sequence[Any] = ()) -> Table:
-        return _table(self._columns, lambda c: observations if c.name is None else observations[c.name], flags)
 
     def reset(self, seeds: Sequence[int], live: np.ndarray) -> Table:
         self._draws.stream = self._stream = Stream(seeds[0])
         self._draws.seed_globals(seeds[0])
-        return self._table(self._env.reset(seed=list(seeds) if self._seeds_each_row else seeds[0])[0])
+        observations, _ = self._env.reset(seed=list(seeds) if self._seeds_each_row else seeds[0])
+        return _table(self._columns, observations, [False] * len(live), [False] * len(live))
 
     def step(self, actions: Any, live: np.ndarray) -> Table:
-        self._check_cancelled()
+        self._stage.check_cancelled()
         self._draws.stream = self._stream
         observations, rewards, terminated, truncated, self._info = self._env.step(np.asarray(actions))
-        table = self._table(observations, (terminated, truncated))
+        table = _table(self._columns, observations, terminated, truncated)
         table["reward"] = _scalars(rewards, float)
         done = table["done"][:, 0]
         if done.any() and self._env.metadata.get("autoreset_mode") == gym.vector.AutoresetMode.DISABLED:

@@ -160,7 +160,7 @@ class Program:
                 self._add(module, found)
                 needed.update(found.reads)
 
-    def __call__(self, table: Table) -> None:
+    def run(self, table: Table) -> None:
         if self._unverified:
             self._verify(table)
         for part in self._parts:

@@ -1,7 +1,9 @@
 """The transforms that the fast path knows, as operations on tables of NumPy arrays."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from rleval_nb.adapters.torch_internals import as_array
 from rleval_nb.records import Key
 from rleval_nb.rollout.fast.lanes import Table
 
+_MAX_TILED = 10_000
 _DTYPES = {
     getattr(torch, name): np.dtype(name)
     for name in ("float16", "float32", "float64", "int32", "int64", "uint8", "bool")
@@ -51,13 +54,27 @@ def _mapping(transform: Any, forward: Callable[[Any], Any], inverse: Callable[[A
     return Operation(apply, undo if inputs else None)
 
 
+def _tiled(affine: Affine) -> Callable[[np.ndarray], np.ndarray]:
+    """The same map. On a small batch, broadcasting its constants would take longer than the arithmetic."""
+
+    @cache
+    def for_shape(shape: tuple[int, ...]) -> Affine:
+        if math.prod(shape) > _MAX_TILED:
+            return affine
+        loc, scale, _ = np.broadcast_arrays(affine.loc, affine.scale, np.empty(shape))
+        return Affine(loc.copy(), scale.copy(), affine.multiplies)
+
+    return lambda values: for_shape(values.shape)(values)
+
+
 def _normalizer(transform: Any, affines: Mapping[Key, Affine]) -> Operation:
     if type(transform) is rl.ObservationNorm:
         # One that only scales actions has no key to be matched by, and keeps its own constants.
         own = not affines and Affine(as_array(transform.loc), as_array(transform.scale), not transform.standard_normal)
         affine = own or next(iter(affines.values()))
-        return _mapping(transform, affine, affine.inverse())
-    maps = [(key, out_key, affines.get(key)) for key, out_key in _pairs(transform.in_keys, transform.out_keys)]
+        return _mapping(transform, _tiled(affine), affine.inverse())
+    tiled = {key: _tiled(affine) for key, affine in affines.items()}
+    maps = [(key, out_key, tiled.get(key)) for key, out_key in _pairs(transform.in_keys, transform.out_keys)]
 
     def apply(previous: Table | None, table: Table) -> None:
         for key, out_key, affine in maps:
