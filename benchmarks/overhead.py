@@ -1,14 +1,19 @@
 """What evaluation costs the training, and how that scales."""
 
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
+from multiprocessing import get_context
+from typing import Any
 
+import gymnasium as gym
+import numpy as np
 import torch
 from torch import nn
 
-from benchmarks.speed import Task
+from benchmarks.speed import EPISODES, Task
 from benchmarks.timing import Figure, median_ratio, seconds
 from rleval_nb import Evaluator
 
@@ -79,14 +84,36 @@ def _scaling() -> Iterator[Figure]:
     rounds = [{"few": evaluations(50), "many": evaluations(500)} for _ in range(5)]
     yield Figure("Time for ten times the evaluations", median_ratio(rounds, "many", "few"), "<= 11")
 
+
+@cache
+def _cheetah() -> gym.Env[Any, Any]:
+    return gym.make("HalfCheetah-v5", disable_env_checker=True)
+
+
+def _bare_episodes(count: int) -> None:
+    env, action = _cheetah(), np.zeros(6, np.float32)
+    for seed in range(count):
+        env.reset(seed=seed)
+        for _ in range(1000):
+            env.step(action)
+
+
+def _workers() -> Iterator[Figure]:
+    """Bare envs in the same rounds show what the machine's second core is worth at that moment."""
     task = Task("HalfCheetah-v5")
     make = partial(Evaluator, task.env, task.actor, train_env=task.training, backend="process")
-    with make() as one, make(num_workers=2) as two:
-        one.evaluate(), two.evaluate()
-        rounds = [{"one": seconds(one.evaluate), "two": seconds(two.evaluate)} for _ in range(5)]
+    with make() as one, make(num_workers=2) as two, ProcessPoolExecutor(2, get_context("spawn")) as pool:
+        actions: dict[str, Callable[[], object]] = {
+            "one": one.evaluate,
+            "two": two.evaluate,
+            "bare one": lambda: list(pool.map(_bare_episodes, [EPISODES])),
+            "bare two": lambda: list(pool.map(_bare_episodes, [EPISODES // 2] * 2)),
+        }
+        rounds = [{name: seconds(action) for name, action in actions.items()} for _ in range(11)][2:]
     yield Figure("HalfCheetah: speed-up from one worker process to two", median_ratio(rounds, "one", "two"))
+    yield Figure("HalfCheetah: the same for bare envs", median_ratio(rounds, "bare one", "bare two"))
 
 
 def figures() -> Iterator[Figure]:
-    for part in (_training, _calls, _scaling):
+    for part in (_training, _calls, _scaling, _workers):
         yield from part()

@@ -4,6 +4,7 @@ import copy
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -163,6 +164,43 @@ def _compare(task: Task, label: str, rounds: int, slow_rounds: int, has_targets:
     yield figure("general path's time over TorchRL's", "general", "one env", "<= 1")
 
 
+class _OwnNetwork(nn.Module):
+    """The same 64x64 network, as code that no shortcut knows."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.first, self.second, self.last = nn.Linear(3, 64), nn.Linear(64, 64), nn.Linear(64, 1)
+        self.log_scale = nn.Parameter(torch.zeros(1))
+
+    def forward(self, observation: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        loc = self.last(self.second(self.first(observation).tanh()).tanh())
+        return loc, self.log_scale.exp().expand_as(loc)
+
+
+def _partly_in_torch() -> Iterator[Figure]:
+    task, keys = Task("Pendulum-v1"), ["loc", "scale"]
+    own = ProbabilisticActor(
+        TensorDictModule(_OwnNetwork(), ["observation"], keys),
+        keys,
+        distribution_class=TanhNormal,
+        distribution_kwargs={"low": -2.0, "high": 2.0},
+        return_log_prob=True,
+    )
+    variants: dict[str, dict[str, Any]] = {
+        "a module of one's own": {"policy": own},
+        "sampled actions": {"policy": task.actor, "exploration_type": "random"},
+        "a metrics_fn": {"policy": task.actor, "metrics_fn": lambda _: {}},
+    }
+    with ExitStack() as cleanup:
+        measures = {"limit": _limit(task, cleanup)}
+        for name, options in variants.items():
+            evaluator = cleanup.enter_context(Evaluator(task.env, train_env=task.training, **options))
+            measures[name] = partial(seconds, evaluator.evaluate)
+        times = [{name: measure() for name, measure in measures.items()} for _ in range(16)][1:]
+    for name in variants:
+        yield Figure(f"Pendulum with {name}: time over the limit", median_ratio(times, name, "limit"))
+
+
 def _native() -> Iterator[Figure]:
     def make_env() -> TransformedEnv:
         return TransformedEnv(PendulumEnv(), StepCounter(200))
@@ -184,4 +222,5 @@ def figures() -> Iterator[Figure]:
     yield from _compare(Task("HalfCheetah-v5"), "HalfCheetah", 7, 2, has_targets=True)
     yield from _compare(Task("CartPole-v1"), "CartPole, uneven lengths", 15, 3, has_targets=False)
     yield from _compare(Task("Pendulum-v1", recurrent=True), "Pendulum, LSTM", 9, 1, has_targets=False)
+    yield from _partly_in_torch()
     yield from _native()
