@@ -111,6 +111,7 @@ def _fitted(slot: Statistics, offer: Statistics) -> Statistics:
             f"The {offer.label} in {offer.source} has no statistics yet (its count is 0). Step the training env "
             "first. A collector may step a clone of your env: then pass the collector as train_env."
         )
+    offer = replace(offer, model_id=slot.model_id, key=slot.key, out_key=slot.out_key)
     if slot.raw and slot.kind != "ObservationNorm":
         shape = next(iter(slot.raw.values())).shape
         offer = pool_leading(offer, offer.affine.loc.ndim - len(shape))
@@ -120,7 +121,7 @@ def _fitted(slot: Statistics, offer: Statistics) -> Statistics:
                 f"The statistics for the {slot.label} have shape {given} where {shape} is needed. "
                 "Give the evaluation env the same observations as the training env."
             )
-    return replace(offer, model_id=slot.model_id, key=slot.key, out_key=slot.out_key)
+    return offer
 
 
 def _refuse_unused(offer: Statistics, slots: Sequence[Statistics]) -> None:
