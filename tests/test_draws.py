@@ -14,6 +14,13 @@ from tests.helpers import Countdown, gaussian_actor, wrapped
 SCRIPTED = torch.jit.CompilationUnit("def noisy(x):\n    return x + torch.rand_like(x)\n")
 
 
+class Noisy(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **(kwargs or {})) + torch.rand(3)
+
+
 @pytest.mark.parametrize(
     "draw",
     [
@@ -41,14 +48,17 @@ SCRIPTED = torch.jit.CompilationUnit("def noisy(x):\n    return x + torch.rand_l
         lambda: nn.functional.scaled_dot_product_attention(*[torch.ones(1, 9, 2)] * 3, dropout_p=0.5),
         lambda: torch.ones(3).apply_(lambda _: torch.rand(()).item()),
         lambda: SCRIPTED.noisy(torch.ones(3)),
+        lambda: torch.ones(3).as_subclass(Noisy).tanh(),
+        lambda: nn.LSTM(2, 9, 2, dropout=0.5)(torch.ones(3, 2))[0],
+        lambda: nn.functional.alpha_dropout(torch.ones(30), training=True),
     ],
 )
-@pytest.mark.parametrize("sparing", [nullcontext, SparingArithmetic])
-def test_every_way_to_draw_is_private_and_seeded(draw, sparing):
+@pytest.mark.parametrize("context", [nullcontext, SparingArithmetic, torch.inference_mode])
+def test_every_way_to_draw_is_private_and_seeded(draw, context):
     draws, before, values = Draws(owns_process=False), torch.get_rng_state(), []
     with draws.isolated("random", False):
         for seed in (1, 1, 2):
-            with draws.using(Stream(seed)), sparing():
+            with draws.using(Stream(seed)), context():
                 values.append(draw().tolist())
     assert values[0] == values[1] != values[2]
     assert torch.equal(before, torch.get_rng_state())

@@ -13,7 +13,7 @@ from torchrl import envs as rl
 from torchrl.data import Unbounded
 from torchrl.modules import MLP, IndependentNormal, OneHotCategorical, ProbabilisticActor, QValueActor, TanhNormal
 
-from rleval_nb import Evaluator
+from rleval_nb import EvaluationError, Evaluator
 from rleval_nb.rollout.fast import networks
 from tests.helpers import Countdown, Unknown, gaussian_actor, on_path, pendulum, torchrl_loop, trained, wrapped
 
@@ -83,6 +83,25 @@ def discrete_actor(cls):
     )
 
 
+class PaddedEncoder(nn.Module):
+    """Averages over a padded token too, which torch's fused kernel sets to zero."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Linear(1, 8), nn.Linear(8, 1)
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True), 2).eval()
+
+    def forward(self, observation):
+        tokens = self.embed(observation.reshape(-1, 3, 1))
+        padding = torch.tensor([False, False, True]).expand(len(tokens), 3)
+        return self.head(self.encoder(tokens, src_key_padding_mask=padding).mean(1)).reshape(*observation.shape[:-1], 1)
+
+
+class Narrow(NormalParamExtractor):
+    def forward(self, parameters):
+        return tuple(each.bfloat16() for each in super().forward(parameters))
+
+
 ONE_HOT, INDEX = partial(rl.GymEnv, "CartPole-v1"), partial(rl.GymEnv, "CartPole-v1", categorical_action_encoding=True)
 ACTIVATIONS = [nn.ReLU, nn.LeakyReLU, nn.ELU, nn.Sigmoid, nn.SiLU, nn.Identity, partial(nn.LayerNorm, 8)]
 POLICIES = {
@@ -107,6 +126,8 @@ POLICIES = {
         "fast",
     ),
     "GELU": (pendulum, lambda: wrapped(MLP(3, 1, num_cells=[8], activation_class=nn.GELU)), "fast env"),
+    "padded tokens": (pendulum, lambda: wrapped(PaddedEncoder()), "fast env"),
+    "scripted": (pendulum, lambda: wrapped(torch.jit.script(nn.Sequential(nn.Linear(3, 1), nn.Tanh()))), "fast env"),
     "wide": (pendulum, lambda: wrapped(MLP(3, 1, num_cells=[600, 600])), "fast"),
     "OneHotCategorical": (ONE_HOT, lambda: discrete_actor(OneHotCategorical), "fast"),
     "Categorical": (INDEX, lambda: discrete_actor(torch.distributions.Categorical), "fast"),
@@ -147,6 +168,17 @@ def test_sampling_draws_the_same_actions_on_both_paths(evaluator_for, kind):
     for result in (fast.evaluate(), fast.evaluate()):  # the first also checks the shortcuts
         assert result.returns == pytest.approx(expected, rel=1e-4)
         assert "Probabilistic" not in (result.provenance["path_reason"] or "")
+
+
+def test_sampling_in_bfloat16_draws_what_torchrl_draws(evaluate):
+    policy, options = normal_actor(IndependentNormal, Narrow()), {"exploration_type": "random"}
+    whole = evaluate(Countdown, policy, metrics_fn=lambda _: {}, **options)  # this runs TorchRL's own sampler
+    assert evaluate(Countdown, policy, **options).returns.tolist() == whole.returns.tolist()
+
+
+def test_a_bare_scripted_module_is_told_to_name_its_keys(evaluate):
+    with pytest.raises(EvaluationError, match=r"TorchScript.*TensorDictModule"):
+        evaluate(Countdown, torch.jit.script(nn.Linear(3, 1)))
 
 
 def test_a_shortcut_that_disagrees_with_torchrl_is_dropped(evaluate, monkeypatch):

@@ -1,8 +1,8 @@
 """Sends one thread's random draws to private generators, through torch's thread-local modes."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from types import BuiltinFunctionType, MethodDescriptorType
 from typing import Any
@@ -13,6 +13,8 @@ from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 @cache
@@ -28,6 +30,16 @@ def _seedable(operator: Any) -> tuple[Any, int] | None:
         if "generator" in names and [each for each in arguments if each[0] != "generator"] == wanted:
             return overload, names.index("generator")
     return None
+
+
+@cache
+def _draws_through_others(operator: Any) -> bool:
+    """Such as dropout. Under inference_mode these arrive whole, and not as the operators that they call."""
+    return (
+        torch.Tag.nondeterministic_seeded in operator.tags
+        and _seedable(operator) is None
+        and torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), _COMPOSITE)
+    )
 
 
 def _is_global(generator: Any) -> bool:
@@ -51,6 +63,9 @@ class _Redirect(TorchDispatchMode):
         kwargs = kwargs or {}
         if operator is torch.ops.aten.native_dropout.default and args[2] is not False:
             return self._dropout(args[0], args[1])
+        if _draws_through_others(operator):
+            with redirected_draws(self._generator_for) if os.getpid() == self._process else nullcontext():
+                return operator._op_dk(_COMPOSITE, *args, **kwargs)
         if (seedable := _seedable(operator)) is None or os.getpid() != self._process:
             return operator(*args, **kwargs)
         overload, position = seedable
@@ -116,13 +131,19 @@ class SparingArithmetic(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not (_never_draws(function) and torch._C._len_torch_dispatch_stack() == 1):
+        has_subclass = types and types != (torch.Tensor,)  # whose handler may draw
+        if has_subclass or not _never_draws(function) or torch._C._len_torch_dispatch_stack() != 1:
             return function(*args, **kwargs)
         redirect = torch._C._pop_torch_dispatch_stack(None)
         try:
             return function(*args, **kwargs)
         finally:
             torch._C._push_on_torch_dispatch_stack(redirect)
+
+
+def sparing_for(parts: Iterable[Any]) -> Callable[[], AbstractContextManager[Any]]:
+    """Attention takes other kernels under any function mode, and they treat padded tokens differently."""
+    return nullcontext if any(isinstance(part, nn.MultiheadAttention) for part in parts) else SparingArithmetic
 
 
 def drop_own_generators(policy: nn.Module) -> None:

@@ -24,7 +24,7 @@ def uncompiled(target: Any) -> Any:
     """What torch.compile was given, or the target itself."""
     while True:
         if isinstance(target, nn.Module):
-            inner = target._modules.get(COMPILED_PREFIX)
+            inner = dict(children(target)).get(COMPILED_PREFIX)
         else:
             inner = getattr(target, "__dict__", {}).get("_torchdynamo_orig_callable")
         if inner is None:

@@ -47,6 +47,11 @@ def _from_factory(factory: Callable[[Any], Any], env: Any, findings: list[Findin
 def _takes_tensordict(policy: Any) -> bool:
     if isinstance(policy, TensorDictModuleBase) or not isinstance(policy, nn.Module) or hasattr(policy, "in_keys"):
         return True
+    if isinstance(policy, torch.jit.ScriptModule):
+        raise EvaluationError(
+            "The policy is a TorchScript module, whose arguments cannot be read. Name them: "
+            "TensorDictModule(policy, in_keys=['observation'], out_keys=['action'])."
+        )
     code = getattr(type(policy).forward, "__code__", None)
     if code is None or code.co_argcount < 2:
         return False
@@ -81,6 +86,8 @@ class Actor:
             torch_draws.drop_own_generators(self.module)
             self._attributes = weights.attributes_of(self.module)
             self._has_user_code = not all(references.is_library(type(m)) for m in self.module.modules())
+        modules = () if self.module is None else self.module.modules()
+        self.sparing = torch_draws.sparing_for([*modules, *references.reachable(self.policy)])
         self.device = torch.device(blueprint.device) if blueprint.device else weights.device_of(self.policy)
         self.in_keys: list[Key] = [unravel_key(key) for key in getattr(self.policy, "in_keys", None) or ()]
 

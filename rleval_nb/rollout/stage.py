@@ -10,7 +10,6 @@ import torch
 from tensordict import TensorDictBase, unravel_key
 from torchrl.data import Categorical, OneHot
 
-from rleval_nb.adapters.torch_draws import SparingArithmetic
 from rleval_nb.errors import Cancelled, EvaluationError, message_of
 from rleval_nb.records import Key, key_label, key_parts
 from rleval_nb.rollout.actor import Actor, Memory
@@ -94,7 +93,7 @@ class Stage:
         inputs = [get(key) for key in self.plain_inputs]
         if self.dtype is not None:
             inputs = [x.to(self.dtype) if x.is_floating_point() and x.dtype != self.dtype else x for x in inputs]
-        with SparingArithmetic():
+        with self.actor.sparing():
             output = self.actor.policy(*inputs)
         if isinstance(output, Mapping | TensorDictBase):
             return dict(output.items())

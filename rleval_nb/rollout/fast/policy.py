@@ -18,9 +18,10 @@ from tensordict.nn import (
 from torchrl import modules as rl
 
 from rleval_nb.adapters import torch_internals
-from rleval_nb.adapters.torch_draws import SparingArithmetic, unredirected
+from rleval_nb.adapters.torch_draws import unredirected
 from rleval_nb.adapters.torch_internals import as_array
 from rleval_nb.records import Key
+from rleval_nb.rollout.actor import Actor
 from rleval_nb.rollout.batch import check_policy_output
 from rleval_nb.rollout.fast import networks, shortcuts
 from rleval_nb.rollout.fast.lanes import Table
@@ -71,16 +72,17 @@ def _through_tensordict(module: Any, device: torch.device) -> Part:
     return run
 
 
-def _direct(module: Any, device: torch.device) -> Part:
+def _direct(module: Any, actor: Actor) -> Part:
     """Calls what a TensorDictModule wraps."""
     inner, reads, writes = module.module, keys_of(module.in_keys), keys_of(module.out_keys)
+    device = actor.device
     whole = _through_tensordict(module, device)
 
     def run(table: Table) -> None:
         if not all(key in table for key in reads):
             return whole(table)  # a group of entries, or an optional one
         inputs = [as_tensor(table[key], device) for key in reads]
-        with SparingArithmetic():
+        with actor.sparing():
             output = inner(*inputs)
         if isinstance(output, Mapping | TensorDictBase) and all(key in output for key in writes):
             output = tuple(output[key] for key in writes)
@@ -103,12 +105,23 @@ def _short(found: Shortcut) -> Part:
     return run
 
 
+def _drawing(module: Any, found: Shortcut, device: torch.device) -> Part:
+    """NumPy lacks bfloat16, and draws of another dtype would be other numbers."""
+    short, whole = _short(found), _through_tensordict(module, device)
+
+    def run(table: Table) -> None:
+        narrow = any(getattr(table.get(key), "dtype", None) is torch.bfloat16 for key in found.reads)
+        (whole if narrow else short)(table)
+
+    return run
+
+
 class Program:
     """The policy for one kind of job. ``slow_parts`` names the modules that have no shortcut."""
 
     def __init__(self, stage: Stage, exploration: str, available: Collection[Key], needed: Collection[Key]) -> None:
         actor = stage.actor
-        self._policy, self._device, self._draws = actor.policy, actor.device, stage.draws
+        self._actor, self._policy, self._device, self._draws = actor, actor.policy, actor.device, stage.draws
         self._parts: list[Part] = []
         self.slow_parts: list[str] = []
         self._outputs = [action.key for action in stage.actions]
@@ -133,14 +146,14 @@ class Program:
 
     def _add(self, module: Any, found: Shortcut | None) -> None:
         if found is not None:
-            self._parts.insert(0, _short(found))
+            self._parts.insert(0, _drawing(module, found, self._device) if found.draws else _short(found))
         elif (
             shortcuts.is_simple_wrapper(module)
             and torch_internals.is_plain(module)
             and not isinstance(module.module, TensorDictModuleBase)
         ):
             self.slow_parts.insert(0, getattr(module.module, "__name__", type(module.module).__name__))
-            self._parts.insert(0, _direct(module, self._device))
+            self._parts.insert(0, _direct(module, self._actor))
         else:
             self.slow_parts.insert(0, getattr(module, "__name__", type(module).__name__))
             self._parts.insert(0, _through_tensordict(module, self._device))
