@@ -16,4 +16,5 @@ logging.getLogger("torchrl").setLevel(logging.ERROR)
 print("| Figure | Measured | Target | |\n| --- | --- | --- | --- |")
 for name in sys.argv[1:] or ["speed", "overhead", "long_run"]:
     for figure in importlib.import_module(f"benchmarks.{name}").figures():
+        assert torch.get_num_threads() == 1, f"something changed torch's thread count before '{figure.name}'"
         print(figure, flush=True)

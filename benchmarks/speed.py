@@ -120,6 +120,7 @@ def _stable_baselines(name: str) -> Callable[[], float]:
 def _compare(task: Task, label: str, rounds: int, slow_rounds: int, has_targets: bool) -> Iterator[Figure]:
     name, cap = task.name, gym.spec(task.name).max_episode_steps or 0
     with ExitStack() as cleanup:
+        cleanup.callback(torch.set_num_threads, torch.get_num_threads())  # closing a SerialEnv raises the count
         ours, general = (
             cleanup.enter_context(Evaluator(env, task.actor, train_env=task.training))
             for env in (task.env, task.general_env)
@@ -130,15 +131,15 @@ def _compare(task: Task, label: str, rounds: int, slow_rounds: int, has_targets:
         vector = gym.vector.SyncVectorEnv(
             [lambda: gym.make(name, disable_env_checker=True)] * EPISODES, autoreset_mode="SameStep"
         )
+        serial = SerialEnv(EPISODES, lambda: GymEnv(name))
+        cleanup.callback(serial.close)
         batched = {"episode_sampling": "per_env"}  # its faster and unbiased way for batched envs
         slow = {
             "general": lambda: seconds(general.evaluate),
             "one env": _torchrl(
                 task.general_env(frozen=True), task.actor, cap, cleanup, **({} if has_targets else batched)
             ),
-            "SerialEnv": _torchrl(
-                task.env(SerialEnv(EPISODES, lambda: GymEnv(name)), True), task.actor, cap, cleanup, **batched
-            ),
+            "SerialEnv": _torchrl(task.env(serial, True), task.actor, cap, cleanup, **batched),
             "SyncVectorEnv": _torchrl(task.env(GymWrapper(vector), True), task.actor, cap, cleanup, **batched),
         }
         first = quick["ours"]()
