@@ -36,13 +36,17 @@ def _training() -> Iterator[Figure]:
         evaluator.wait()
 
     with ExitStack() as cleanup:
-        actions = {"alone": block}
+        actions = {}
         for backend in ("thread", "process"):
             evaluator = cleanup.enter_context(Evaluator(task.env, task.actor, train_env=task.training, backend=backend))
             evaluator.dashboard()
             evaluator.evaluate()
             actions[backend] = partial(block_with, evaluator)
-        rounds = [{name: seconds(action) for name, action in actions.items()} for _ in range(31)]
+        # A block's own time varies by more than an evaluation adds, so each is set against both its neighbours.
+        rounds, after = [], seconds(block)
+        for name, action in list(actions.items()) * 81:
+            before, measured, after = after, seconds(action), seconds(block)
+            rounds.append({name: measured, "alone": (before + after) / 2})
     yield Figure("Training block alone (ms)", 1e3 * statistics.median(each["alone"] for each in rounds))
     for backend, target in (("thread", "<= 1.2"), ("process", "<= 1.08")):
         yield Figure(
