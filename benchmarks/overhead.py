@@ -62,13 +62,19 @@ def _calls() -> Iterator[Figure]:
         )
     large = nn.Sequential(nn.Linear(3, 1000), *(nn.Linear(1000, 1000) for _ in range(10)), nn.Linear(1000, 1))
     with Evaluator("Pendulum-v1", large, num_trajectories=1, max_steps=1) as evaluator:
-        rounds, clones = [], []
-        for _ in range(15):
-            # Both keep their copies for a while, so that both pay for fresh memory.
-            clone = seconds(lambda: clones.append([parameter.detach().clone() for parameter in large.parameters()]))
-            rounds.append({"clone": clone, "trigger": seconds(evaluator.trigger_eval)})
-            evaluator.wait()
-            del clones[:-4]
+        clones = []  # each lives until the next is made, as a snapshot that is not among the best does
+        actions: dict[str, Callable[[], object]] = {
+            "clone": lambda: clones.append([parameter.detach().clone() for parameter in large.parameters()]),
+            "trigger": evaluator.trigger_eval,
+        }
+        rounds: list[dict[str, float]] = []
+        for index in range(101):
+            # Whichever goes first gets the freed memory, and fresh pages cost several times the copy.
+            rounds.append({})
+            for name in sorted(actions, reverse=index % 2 == 1):
+                rounds[-1][name] = seconds(actions[name])
+                evaluator.wait()
+                del clones[:-1]
     yield Figure("trigger_eval over a plain clone, 10M parameters", median_ratio(rounds, "trigger", "clone"), "<= 1.5")
 
 
