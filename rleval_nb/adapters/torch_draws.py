@@ -63,8 +63,8 @@ class _Redirect(TorchDispatchMode):
         kwargs = kwargs or {}
         if operator is torch.ops.aten.native_dropout.default and args[2] is not False:
             return self._dropout(args[0], args[1])
-        if _draws_through_others(operator):
-            with redirected_draws(self._generator_for) if os.getpid() == self._process else nullcontext():
+        if _draws_through_others(operator) and os.getpid() == self._process:
+            with redirected_draws(self._generator_for):
                 return operator._op_dk(_COMPOSITE, *args, **kwargs)
         if (seedable := _seedable(operator)) is None or os.getpid() != self._process:
             return operator(*args, **kwargs)

@@ -24,7 +24,8 @@ def uncompiled(target: Any) -> Any:
     """What torch.compile was given, or the target itself."""
     while True:
         if isinstance(target, nn.Module):
-            inner = dict(children(target)).get(COMPILED_PREFIX)
+            members = target._modules  # TorchScript's has no get
+            inner = members[COMPILED_PREFIX] if COMPILED_PREFIX in members else None  # noqa: SIM401
         else:
             inner = getattr(target, "__dict__", {}).get("_torchdynamo_orig_callable")
         if inner is None:

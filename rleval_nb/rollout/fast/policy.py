@@ -121,7 +121,7 @@ class Program:
 
     def __init__(self, stage: Stage, exploration: str, available: Collection[Key], needed: Collection[Key]) -> None:
         actor = stage.actor
-        self._actor, self._policy, self._device, self._draws = actor, actor.policy, actor.device, stage.draws
+        self._actor, self._draws = actor, stage.draws
         self._parts: list[Part] = []
         self.slow_parts: list[str] = []
         self._outputs = [action.key for action in stage.actions]
@@ -134,10 +134,11 @@ class Program:
         self._unverified = not self.slow_parts and actor.takes_tensordict
 
     def _plain(self, stage: Stage) -> None:
-        device, dtype = self._device, stage.dtype
-        network = networks.translate(self._policy) if len(stage.plain_inputs) == len(self._outputs) == 1 else None
+        device, dtype = self._actor.device, stage.dtype
+        policy = self._actor.policy
+        network = networks.translate(policy) if len(stage.plain_inputs) == len(self._outputs) == 1 else None
         if network is None or dtype is None:
-            self.slow_parts.append(type(self._policy).__name__)
+            self.slow_parts.append(type(policy).__name__)
             self._parts.append(lambda table: table.update(stage.call_plain(lambda key: as_tensor(table[key], device))))
         else:
             wanted = as_array(torch.empty(0, dtype=dtype)).dtype
@@ -146,7 +147,7 @@ class Program:
 
     def _add(self, module: Any, found: Shortcut | None) -> None:
         if found is not None:
-            self._parts.insert(0, _drawing(module, found, self._device) if found.draws else _short(found))
+            self._parts.insert(0, _drawing(module, found, self._actor.device) if found.draws else _short(found))
         elif (
             shortcuts.is_simple_wrapper(module)
             and torch_internals.is_plain(module)
@@ -156,14 +157,15 @@ class Program:
             self._parts.insert(0, _direct(module, self._actor))
         else:
             self.slow_parts.insert(0, getattr(module, "__name__", type(module).__name__))
-            self._parts.insert(0, _through_tensordict(module, self._device))
+            self._parts.insert(0, _through_tensordict(module, self._actor.device))
 
     def _prune(self, modules: list[Any], exploration: str, available: Collection[Key], needed: set[Key]) -> None:
         """Works back from the action, and leaves out the pure parts that it does not depend on."""
         for position, module in reversed(list(enumerate(modules))):
             known = isinstance(module, TensorDictModuleBase)
             found = shortcuts.shortcut(module, exploration, needed, available) if known else None
-            if found is None or (found.draws and self._device.type != "cpu"):  # each device has its own generator
+            # A shortcut draws on the CPU, and each device has its own generator.
+            if found is None or (found.draws and self._actor.device.type != "cpu"):
                 self._add(module, None)
                 if shortcuts.is_simple_wrapper(module):
                     needed.update(keys_of(module.in_keys))
@@ -188,8 +190,8 @@ class Program:
 
     def _verify(self, table: Table) -> None:
         """Compares the first call with TorchRL's own, in case a later version computes something else."""
-        eager = [_through_tensordict(self._policy, self._device)]
+        eager = [_through_tensordict(self._actor.policy, self._actor.device)]
         pairs = zip(self._trial(self._parts, table), self._trial(eager, table), strict=False)
         if not all(np.allclose(ours, expected, 1e-3, 1e-3, equal_nan=True) for ours, expected in pairs):
-            self._parts, self.slow_parts = eager, [type(self._policy).__name__]
+            self._parts, self.slow_parts = eager, [type(self._actor.policy).__name__]
         self._unverified = False
