@@ -176,6 +176,11 @@ def test_sampling_in_bfloat16_draws_what_torchrl_draws(evaluate):
     assert evaluate(Countdown, policy, **options).returns.tolist() == whole.returns.tolist()
 
 
+def test_a_scripted_module_comes_with_a_warning_about_its_attributes(evaluate):
+    (warning,) = evaluate(Countdown, wrapped(torch.jit.script(nn.Linear(3, 1))), num_trajectories=1).warnings
+    assert "TorchScript" in warning and "buffers" in warning
+
+
 def test_a_bare_scripted_module_is_told_to_name_its_keys(evaluate):
     with pytest.raises(EvaluationError, match=r"TorchScript.*TensorDictModule"):
         evaluate(Countdown, torch.jit.script(nn.Linear(3, 1)))

@@ -86,7 +86,13 @@ class Actor:
             torch_draws.drop_own_generators(self.module)
             self._attributes = weights.attributes_of(self.module)
             self._has_user_code = not all(references.is_library(type(m)) for m in self.module.modules())
-        modules = () if self.module is None else self.module.modules()
+        modules = [] if self.module is None else list(self.module.modules())
+        if any(isinstance(module, torch.jit.ScriptModule) for module in modules):
+            text = (
+                "The policy has a TorchScript module, whose plain attributes no snapshot holds, so they never change. "
+                "If training changes any, register them as buffers."
+            )
+            self.findings.append(Finding(text))
         self.sparing = torch_draws.sparing_for([*modules, *references.reachable(self.policy)])
         self.device = torch.device(blueprint.device) if blueprint.device else weights.device_of(self.policy)
         self.in_keys: list[Key] = [unravel_key(key) for key in getattr(self.policy, "in_keys", None) or ()]
