@@ -12,7 +12,6 @@ from playwright.sync_api import sync_playwright
 
 from benchmarks.timing import Figure, seconds
 from rleval_nb import load_run
-from rleval_nb.view.activity import Activity
 from rleval_nb.view.display import Presenter
 from tests.synthetic import drifting_normalizer, evaluation_of, journal_of, learning_curve
 
@@ -42,10 +41,9 @@ def figures() -> Iterator[Figure]:
         folder = Path(name)
         journal, short = journal_of(folder=folder / "long"), journal_of(folder=folder / "short")
         for draft in drafts[:9_800]:
-            journal.add_evaluation(draft, None)
+            journal.add_evaluation(draft)
         ratios = [
-            seconds(lambda d=draft: journal.add_evaluation(d, None))
-            / seconds(lambda d=draft: short.add_evaluation(d, None))
+            seconds(lambda d=draft: journal.add_evaluation(d)) / seconds(lambda d=draft: short.add_evaluation(d))
             for draft in drafts[9_800:10_000]
         ]
         yield Figure("Long run: an append at the end over one at the start", statistics.median(ratios))
@@ -56,13 +54,13 @@ def figures() -> Iterator[Figure]:
         yield Figure("Long run: report size (MB)", path.stat().st_size / 1e6, "<= 15")
         yield Figure("Long run: report drawn (s)", statistics.median(_drawing_seconds(path) for _ in range(3)), "<= 3")
 
-        presenter = Presenter(journal, Activity(), lambda: None)
+        presenter = Presenter(journal, lambda: None)
         widget = presenter.dashboard()
         widget.settle()
-        journal.listeners.clear()  # so that this thread sends each update, and can time it
+        journal.unsubscribe(widget._on_event)  # so that this thread sends each update, and can time it
         times, sizes = [], []
         for draft in drafts[10_000:]:
-            journal.add_evaluation(draft, None)
+            journal.add_evaluation(draft)
             times.append(seconds(widget._send_update))
             sizes.append(len(widget._update.encode()))
         presenter.close()

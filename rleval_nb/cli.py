@@ -6,7 +6,10 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
+from rleval_nb import demo
 from rleval_nb.errors import EvaluationError, StoreError
+from rleval_nb.runs import load_run, report
+from rleval_nb.view.summary import interval_text, number
 
 
 def _printable(text: str) -> str:
@@ -15,9 +18,6 @@ def _printable(text: str) -> str:
 
 
 def _show(arguments: argparse.Namespace) -> int:
-    from rleval_nb.run.run import load_run
-    from rleval_nb.view.summary import interval_text, number
-
     table = [
         ["folder", "name", "evaluations", "step", "final", "95% interval", "best", "at step", "confirmed", "failures"]
     ]
@@ -47,16 +47,11 @@ def _show(arguments: argparse.Namespace) -> int:
 
 
 def _report(arguments: argparse.Namespace) -> int:
-    from rleval_nb.run.run import load_run
-    from rleval_nb.view.report import report
-
     print(f"Wrote {report([load_run(folder) for folder in arguments.runs], arguments.output)}")
     return 0
 
 
 def _demo(arguments: argparse.Namespace) -> int:
-    from rleval_nb import demo
-
     return demo.train(arguments.out) if arguments.headless else demo.open_in_lab(arguments.out)
 
 
@@ -67,18 +62,18 @@ def _parser() -> argparse.ArgumentParser:
 
     show = commands.add_parser("show", help="print a summary table of stored runs")
     show.set_defaults(command=_show)
-    report = commands.add_parser("report", help="write one HTML report for stored runs")
-    report.set_defaults(command=_report)
-    report.add_argument(
+    write = commands.add_parser("report", help="write one HTML report for stored runs")
+    write.set_defaults(command=_report)
+    write.add_argument(
         "-o", "--output", type=Path, default=Path("report.html"), metavar="FILE", help="default: report.html"
     )
-    for command in (show, report):
+    for command in (show, write):
         command.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="a folder that was given as run_dir")
 
-    demo = commands.add_parser("demo", help="open a copy of the quickstart notebook in JupyterLab")
-    demo.set_defaults(command=_demo)
-    demo.add_argument("--headless", action="store_true", help="train without a browser and write DIR/report.html")
-    demo.add_argument("--out", type=Path, default=Path("rleval-demo"), metavar="DIR", help="default: rleval-demo")
+    trial = commands.add_parser("demo", help="open a copy of the quickstart notebook in JupyterLab")
+    trial.set_defaults(command=_demo)
+    trial.add_argument("--headless", action="store_true", help="train without a browser and write DIR/report.html")
+    trial.add_argument("--out", type=Path, default=Path("rleval-demo"), metavar="DIR", help="default: rleval-demo")
     return parser
 
 

@@ -1,20 +1,14 @@
 """Whether one result, or one group of runs, is better than another."""
 
-from __future__ import annotations
-
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Literal
 
 import numpy as np
 
 from rleval_nb import stats
+from rleval_nb.findings import Finding
 from rleval_nb.records import Evaluation
-from rleval_nb.result import Result
-
-if TYPE_CHECKING:
-    from rleval_nb.run.run import Run
 
 FEW_RUNS = 5
 
@@ -42,17 +36,18 @@ class Comparison:
         )
 
 
-def _differing(settings: Sequence[Mapping[str, Any]]) -> list[str]:
+def _differing(settings: Sequence[Mapping[str, object]]) -> list[str]:
     """The settings that change what a return measures, among those that differ."""
     names = {name for each in settings for name in each} - {"seed", "num_trajectories"}
     return sorted(name for name in names if any(each.get(name) != settings[0].get(name) for each in settings))
 
 
-def _cautions(evaluations: Sequence[Evaluation]) -> tuple[str, ...]:
+def _settings_warnings(evaluations: Sequence[Evaluation]) -> tuple[str, ...]:
     names = [name for name in _differing([each.settings for each in evaluations]) if name != "seeding"]
     if not names:
         return ()
-    return (f"The evaluation settings differ ({', '.join(names)}), so the scores may measure different things.",)
+    text = f"The evaluation settings differ ({', '.join(names)}), so the scores may measure different things."
+    return (str(Finding("settings-differ", text)),)
 
 
 def compare_evaluations(a: Evaluation, b: Evaluation) -> Comparison:
@@ -60,42 +55,18 @@ def compare_evaluations(a: Evaluation, b: Evaluation) -> Comparison:
     if same_seeds and not _differing([a.settings, b.settings]):
         differences = a.returns - b.returns
         return Comparison(stats.mean(differences), stats.t_interval(differences), paired=True)
-    return Comparison(a.mean - b.mean, stats.welch_interval(a.returns, b.returns), False, _cautions([a, b]))
+    return Comparison(a.mean - b.mean, stats.welch_interval(a.returns, b.returns), False, _settings_warnings([a, b]))
 
 
 def compare_finals(a: Sequence[Evaluation], b: Sequence[Evaluation]) -> Comparison:
     """Compares two groups of runs, given each run's final evaluation."""
-    cautions = _cautions([*a, *b])
+    warnings = _settings_warnings([*a, *b])
     if min(len(a), len(b)) < FEW_RUNS:
-        cautions += (
+        text = (
             f"Only {len(a)} and {len(b)} runs are compared. With so few runs the interval is fragile: "
-            f"train at least {FEW_RUNS} seeds on each side before you rely on it.",
+            f"train at least {FEW_RUNS} seeds on each side before you rely on it."
         )
+        warnings += (str(Finding("few-runs", text)),)
     scores_a, scores_b = (np.array([final.mean for final in side]) for side in (a, b))
     difference = stats.mean(scores_a) - stats.mean(scores_b)
-    return Comparison(difference, stats.welch_interval(scores_a, scores_b), False, cautions)
-
-
-def _finals(runs: Any) -> list[Evaluation]:
-    if not isinstance(runs, list | tuple) or not runs or not all(hasattr(run, "latest") for run in runs):
-        raise TypeError("compare takes two results, such as run.best and run.latest, or two non-empty lists of runs.")
-    finals = []
-    for run in runs:
-        if (latest := run.latest) is None:
-            raise ValueError(f"The run {run.name!r} has no results yet. Evaluate it, or leave it out.")
-        finals.append(latest._evaluation)
-    return finals
-
-
-def compare(a: Result | Sequence[Run], b: Result | Sequence[Run]) -> Comparison:
-    """Compares two results by their episodes, or two lists of runs by each run's final score.
-
-    Results with the same seeds and settings get a paired t interval. Everything else gets Welch's.
-    """
-    if isinstance(a, Result) and isinstance(b, Result):
-        comparison = compare_evaluations(a._evaluation, b._evaluation)
-    else:
-        comparison = compare_finals(_finals(a), _finals(b))
-    for text in comparison.warnings:
-        warnings.warn(text, stacklevel=2)
-    return comparison
+    return Comparison(difference, stats.welch_interval(scores_a, scores_b), False, warnings)

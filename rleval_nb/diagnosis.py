@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from rleval_nb.records import Evaluation, Finding, Normalizer, is_reward, key_label
+from rleval_nb.findings import Finding
+from rleval_nb.records import Evaluation, Normalizer, is_reward, key_label
 
 TOO_FEW_SAMPLES = 30
 EARLY_SAMPLES = 1_000
@@ -46,17 +47,19 @@ def _scale_findings(normalizer: Normalizer, early: bool) -> Iterator[Finding]:
     cancelled = _cancelled(normalizer)
     if cancelled.any():
         yield Finding(
+            "float32-cancellation",
             f"{features(normalizer, cancelled)}: float32 cancellation. The mean is over "
             f"{1 / FLOAT32_SPREAD:.0f} times the spread, so rounding decides the scale. "
-            "Normalise in float64, or subtract the offset first."
+            "Normalise in float64, or subtract the offset first.",
         )
     at_floor = (scale <= normalizer.floor * 1.001) & ~cancelled
     if at_floor.any():
         yield Finding(
+            "constant-feature",
             f"{features(normalizer, at_floor)}: the scale is at its floor of {normalizer.floor:.2g}. The value "
             "was constant in training, and any change in it reaches the policy hugely magnified. "
             "Drop the feature, or raise eps.",
-            quiet=early,
+            is_note=early,
         )
     if normalizer.data_scale is not None:
         own = normalizer.data_scale.ravel()
@@ -64,10 +67,11 @@ def _scale_findings(normalizer: Normalizer, early: bool) -> Iterator[Finding]:
         ratio = np.divide(scale, own, out=np.zeros(own.shape), where=varying)
         if (worst := ratio.max()) > BIAS_NOTE:
             yield Finding(
+                "inflated-scale",
                 f"{features(normalizer, ratio > BIAS_NOTE)}: the applied scale is up to {worst:.1f} times the "
                 "data's own, so the policy barely sees these values vary. VecNormV2 has this bias until it "
                 "has seen a few times 1 / (1 - decay) samples; decay=1.0 avoids it.",
-                quiet=early or bool(worst <= BIAS_WARNING),
+                is_note=early or bool(worst <= BIAS_WARNING),
             )
 
 
@@ -79,10 +83,11 @@ def _input_findings(normalizer: Normalizer, early: bool) -> Iterator[Finding]:
     far = (extreme > FAR_EXTREME) | (np.abs(mean) > FAR_MEAN)
     if far.any():
         yield Finding(
+            "out-of-range",
             f"{features(normalizer, far)}: inputs lie far outside the training range, up to "
             f"{extreme[far].max():.3g} scales from the mean. Check that the evaluation env gives the same "
             "observations as the training env.",
-            quiet=early,
+            is_note=early,
         )
 
 
@@ -98,9 +103,10 @@ def _stands_still(normalizer: Normalizer, step: int, previous: Evaluation | None
                 else "A collector may be updating a clone of it: pass the collector as train_env."
             )
             yield Finding(
+                "static-statistics",
                 f"{_whole(normalizer)}: the statistics stand still while training advances. "
                 f"The count has stayed at {normalizer.count:,.0f}. {cure}",
-                quiet=normalizer.frozen_in_training,
+                is_note=normalizer.frozen_in_training,
             )
 
 
@@ -115,9 +121,10 @@ def diagnose(normalizers: Sequence[Normalizer], step: int, previous: Evaluation 
         if early:
             findings.append(
                 Finding(
+                    "few-samples",
                     f"{_whole(normalizer)}: too few samples ({normalizer.count:,.0f}) for settled statistics. "
                     "Expect them to move as training collects more.",
-                    quiet=normalizer.count >= TOO_FEW_SAMPLES,
+                    is_note=normalizer.count >= TOO_FEW_SAMPLES,
                 )
             )
         if normalizer.count >= TOO_FEW_SAMPLES:

@@ -7,46 +7,52 @@ import platform
 import time
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import composite_lp_aggregate
 from torch import nn
-from torchrl.envs import ExplorationType
+from torchrl.envs import EnvBase, ExplorationType
 
 from rleval_nb import options
 from rleval_nb.adapters.normalizers import kind_of
-from rleval_nb.controls import CONFIRMATION_EPISODES, Controls
-from rleval_nb.records import Key, Opening, key_label
-from rleval_nb.replay import Replay
+from rleval_nb.buttons import Buttons
+from rleval_nb.engine import subscribers
+from rleval_nb.engine.backlog import BUSY_POLICIES, Origin
+from rleval_nb.engine.engine import Engine, Refused, rest_all
+from rleval_nb.engine.requests import CONFIRMATION_EPISODES, Confirm, Replay, Request, Score
+from rleval_nb.engine.scoring import Scorer, episode_table
+from rleval_nb.findings import Finding
+from rleval_nb.records import Event, Key, Notice, Opening, Takeover
+from rleval_nb.replay import ReplayResult
 from rleval_nb.result import Result
-from rleval_nb.rollout.job import Blueprint
+from rleval_nb.rollout.job import Settings, WorkerConfig
 from rleval_nb.run.journal import Journal
-from rleval_nb.run.run import Run
-from rleval_nb.scheduling.backlog import BUSY_POLICIES
-from rleval_nb.scheduling.scheduler import Scheduler, rest_all
-from rleval_nb.service.desk import Desk
-from rleval_nb.service.pipeline import Pipeline
-from rleval_nb.service.scoring import Scorer, episode_table
-from rleval_nb.service.tasks import Plan
-from rleval_nb.snapshot.capture import Given, Sources
+from rleval_nb.runs import Run
+from rleval_nb.snapshot.capture import Given, Sources, WeightsLike
 from rleval_nb.snapshot.policy_copy import copy_apart
 from rleval_nb.snapshot.snapshot import Snapshot
-from rleval_nb.view.activity import Activity
 from rleval_nb.view.display import Presenter
+from rleval_nb.view.progress_bar import progress_bar
 from rleval_nb.view.summary import as_text
 
 if TYPE_CHECKING:
     from rleval_nb.view.dashboard import Dashboard
 
-WeightsLike: TypeAlias = nn.Module | TensorDictBase | Mapping[str, Any] | Snapshot
-
 _LIBRARIES = ("rleval-nb", "torch", "torchrl", "tensordict", "gymnasium", "numpy", "mujoco")
+_STUCK = (
+    "The evaluation thread is still busy in the env or a callback, and was left to finish. "
+    "A thread cannot be killed; backend='process' can."
+)
+
+WeightsDict = Mapping[str, object]
 
 
 def _versions() -> dict[str, str]:
@@ -54,29 +60,53 @@ def _versions() -> dict[str, str]:
     return {"python": platform.python_version(), **{name: d.version for name, d in found.items() if d}}
 
 
+def _make_way(evaluator: weakref.ref[Evaluator], engine: weakref.ref[Engine], event: Event) -> None:
+    if isinstance(event, Takeover) and (earlier := evaluator() or engine()):
+        earlier.shutdown(5)
+
+
 class Evaluator:
     """Scores copies of a policy in the background while it trains. Display it for a live dashboard.
 
-    docs/interface.md describes every argument. The main ones:
-
     Args:
         env: A function that builds a TorchRL or Gymnasium env (best), a Gymnasium id, or an env.
-        policy: The live policy, which is only ever read. Or pass ``policy_factory(env)``.
+        policy: The live policy, which is only read: a TensorDictModule, an nn.Module or a callable on a tensordict.
+        policy_factory: In place of ``policy``, a function from the TorchRL env to a new policy.
         train_env: The training env or collector, whose normalisers each snapshot captures.
         every: With ``tick``, evaluate each time the step crosses a multiple of this.
-        num_trajectories: Episodes per evaluation. Episode ``i`` starts from ``seed + i``.
-        backend: "thread", "process" or "ray".
-        busy_policy: What a request does while one runs: "latest", "skip", "queue" or "error".
-        run_dir: A folder that stores the run. Giving it again continues the run.
+        num_trajectories, max_steps, seed: The number of episodes and their cap. Episode i starts from ``seed + i``.
+        num_envs: How many episodes run side by side. The default is equal rounds of at most 32.
+        backend, num_workers: "thread", "process" or "ray", and how many processes or actors share the episodes.
+        busy_policy: What a trigger_eval or tick does while an evaluation runs: "latest", "skip", "queue" or "error".
+        run_dir, name: A folder that stores the run, and its label. Giving the folder again continues the run.
+        logger, on_result: Get each result on the background thread: through ``log_scalar``, and as a TensorDict.
+        success_key: The entry of the env, or the key of its ``info``, that marks success.
+        keep_best: How many best snapshots are kept, besides the latest and the pinned.
+        feature_names: ``{key: names}`` for normalised keys. A plain list is for "observation".
+        kernel_hook: Whether clicks may pass a busy cell.
+        mute: The codes of findings to leave out. Each warning and note ends with its ``[code]``.
+        exploration_type, device: TorchRL's ExplorationType or its name, and where the copy of the policy runs.
+        reward_keys, done_keys: The entries to sum, and entries that end an episode earlier than the env's own.
+        metrics_fn: Maps a padded ("episode", "time") batch, with ("collector", "mask"), to a dict of numbers.
+        log_prefix: The start of each key of a result.
+        dump_video: Whether the env's VideoRecorder is dumped after each evaluation.
+        weight_sync_schemes: TorchRL's schemes by model id, to carry weights to worker processes.
+        init_fn, num_gpus, ray_kwargs: A function that runs first in each worker, and the options of each Ray actor.
+        frames_per_batch, collector_cls, collector_kwargs, episode_sampling: Unused, for programs written for TorchRL.
+
+    Raises:
+        TypeError, ValueError: An argument is wrong. The message names it.
+        EvaluationError: ``policy`` cannot be copied apart from the original.
+        RuntimeError: ``run_dir`` is damaged, foreign, or being written by another process.
     """
 
     def __init__(
         self,
-        env: Any,
-        policy: Callable[..., Any] | None = None,
+        env: object,
+        policy: Callable[..., object] | None = None,
         *,
-        policy_factory: Callable[[Any], Any] | None = None,
-        train_env: Any = None,
+        policy_factory: Callable[[EnvBase], object] | None = None,
+        train_env: object = None,
         every: int | None = None,
         num_trajectories: int = 20,
         max_steps: int | None = None,
@@ -87,26 +117,27 @@ class Evaluator:
         busy_policy: str = "latest",
         run_dir: str | os.PathLike[str] | None = None,
         name: str | None = None,
-        logger: Any = None,
+        logger: subscribers.Logger | None = None,
         success_key: Key | None = None,
         keep_best: int = 3,
         feature_names: Mapping[Any, Sequence[str]] | Sequence[str] | None = None,
         kernel_hook: bool = True,
+        mute: Iterable[str] = (),
         exploration_type: ExplorationType | str = ExplorationType.DETERMINISTIC,
         device: torch.device | str | None = None,
         reward_keys: Key | list[Key] = ("next", "reward"),
         done_keys: Key | list[Key] = ("next", "done"),
-        metrics_fn: Callable[[TensorDictBase], Mapping[str, Any]] | None = None,
-        on_result: Callable[[TensorDictBase], None] | None = None,
+        metrics_fn: Callable[[TensorDictBase], Mapping[str, object]] | None = None,
+        on_result: Callable[[TensorDictBase], object] | None = None,
         log_prefix: str = "eval",
         dump_video: bool = True,
-        weight_sync_schemes: Mapping[str, Any] | None = None,
-        init_fn: Callable[[], None] | None = None,
+        weight_sync_schemes: Mapping[str, object] | None = None,
+        init_fn: Callable[[], object] | None = None,
         num_gpus: float = 0,
-        ray_kwargs: Mapping[str, Any] | None = None,
+        ray_kwargs: Mapping[str, object] | None = None,
         frames_per_batch: int | None = None,
         collector_cls: type | str | None = None,
-        collector_kwargs: Mapping[str, Any] | None = None,
+        collector_kwargs: Mapping[str, object] | None = None,
         episode_sampling: str | None = None,
     ) -> None:
         if (policy is None) == (policy_factory is None):
@@ -116,49 +147,50 @@ class Evaluator:
         )
         if logger is not None and not hasattr(logger, "log_scalar"):
             raise TypeError("logger must be a TorchRL logger, such as CSVLogger. For anything else, use on_result.")
-        options.warn_about_collector(collector_cls, collector_kwargs, episode_sampling)
+        muted = options.check_mute(mute)
+        for text in options.ignored_arguments(collector_cls, collector_kwargs, episode_sampling):
+            if "ignored-argument" not in muted:
+                warnings.warn(str(Finding("ignored-argument", text)), stacklevel=2)
         options.one_of("busy_policy", busy_policy, BUSY_POLICIES)
-        options.one_of("backend", backend, options.BACKENDS)
         workers = options.Backend(
-            "process" if weight_sync_schemes and backend == "thread" else backend,
-            options.whole_number("num_workers", num_workers, 1),
-            weight_sync_schemes,
-            init_fn,
-            {"num_gpus": num_gpus, **(ray_kwargs or {})},
+            name="process" if weight_sync_schemes and backend == "thread" else backend,
+            workers=options.whole_number("num_workers", num_workers, 1),
+            schemes=weight_sync_schemes,
+            init_fn=init_fn,
+            ray_options={"num_gpus": num_gpus, **(ray_kwargs or {})},
         )
-        episodes = options.whole_number("num_trajectories", num_trajectories, 1)
-        plan = Plan(
-            episodes,
-            options.whole_number("seed", seed, 0),
-            options.optional_number("max_steps", max_steps, 1),
-            options.exploration_name(exploration_type),
-            options.optional_number("num_envs", num_envs, 1) or options.default_width(episodes),
-            width_was_given=num_envs is not None,
+        settings = self._settings = Settings(
+            num_trajectories=(episodes := options.whole_number("num_trajectories", num_trajectories, 1)),
+            seed=options.whole_number("seed", seed, 0),
+            max_steps=options.optional_number("max_steps", max_steps, 1),
+            exploration_type=options.exploration_name(exploration_type),
+            num_envs=(num_envs := options.optional_number("num_envs", num_envs, 1)),
+            batch_size=num_envs or options.default_batch_size(episodes),
         )
-        blueprint = Blueprint(
-            options.checked_env(env, workers.name),
-            None if policy is None else copy_apart(policy),
-            policy_factory,
-            options.device_name(device),
-            options.next_keys("reward_keys", reward_keys, "reward"),
-            options.next_keys("done_keys", done_keys, "done"),
-            None if success_key is None else options.next_key("success_key", success_key),
-            dump_video,
-            bool(composite_lp_aggregate()),
+        config = WorkerConfig(
+            env=options.checked_env(env, workers.name),
+            policy=None if policy is None else copy_apart(policy),
+            policy_factory=policy_factory,
+            device=None if device is None else str(torch.device(device)),
+            reward_keys=options.next_keys("reward_keys", reward_keys, "reward"),
+            done_keys=options.next_keys("done_keys", done_keys, "done"),
+            success_key=None if success_key is None else options.next_key("success_key", success_key),
+            keeps_steps=metrics_fn is not None,
+            dump_video=dump_video,
+            aggregates_log_probs=bool(composite_lp_aggregate()),
         )
-        settings = {
-            "reward_keys": blueprint.reward_keys and [key_label(key) for key in blueprint.reward_keys],
-            "done_keys": blueprint.done_keys and [key_label(key) for key in blueprint.done_keys],
-            "success_key": blueprint.success_key and key_label(blueprint.success_key),
-        }
-        names = options.check_feature_names(feature_names)
-        provenance = {"backend": workers.name}
-        scorer = Scorer(settings, provenance, metrics_fn, names, str(log_prefix), blueprint.aggregates_log_probs)
-        self._every = options.optional_number("every", every, 1)
-        self._ticked = 0
+        scorer = Scorer(
+            config=config,
+            backend=workers.name,
+            metrics_fn=metrics_fn,
+            feature_names=options.check_feature_names(feature_names),
+            log_prefix=str(log_prefix),
+            mute=muted,
+        )
+        self._every, self._ticked = options.optional_number("every", every, 1), 0
         keep_best = options.whole_number("keep_best", keep_best, 0)
-        sources = Sources(policy, train_env)
-        make_worker = workers.worker_factory(blueprint, sources.is_training_env)
+        self._sources = Sources(policy, train_env)
+        worker = workers.worker_factory(config, self._sources.is_training_env)
 
         # All arguments are good, so an earlier evaluator can now be asked to make way.
         rest_all()
@@ -166,28 +198,23 @@ class Evaluator:
 
         def opening(earlier_name: str | None) -> Opening:
             label = name if name is not None else earlier_name or (folder.resolve().name if folder else "run")
-            return Opening(str(label), {**plan.settings, **settings}, _versions(), time.time())
+            return Opening(str(label), {**settings.recorded, **config.recorded}, _versions(), time.time())
 
-        journal = Journal.for_writing(folder, keep_best, opening)
-        activity = Activity()
-        pipeline = Pipeline(journal, sources, scorer, make_worker, activity, logger, on_result)
-        scheduler = Scheduler(busy_policy, pipeline.open_session, workers.idle_seconds, activity.changed)
-        self._desk = Desk(sources, plan, pipeline, scheduler)
-        self._controls = Controls(self._desk, workers.name, kernel_hook)
-        self._presenter = Presenter(journal, activity, weakref.ref(self._controls))
-        self._run = Run(journal)
-        shutdown, own_scheduler = weakref.WeakMethod(self.shutdown), weakref.ref(scheduler)
-
-        def make_way() -> None:
-            if method := shutdown() or getattr(own_scheduler(), "shutdown", None):
-                method(5)
-
-        journal.on_handover = make_way
-        weakref.finalize(self, scheduler.rest)
+        journal = self._journal = Journal.for_writing(folder, opening, keep_best=keep_best, mute=muted)
+        engine = Engine(journal, scorer, worker=worker, busy_policy=busy_policy, idle_seconds=workers.idle_seconds)
+        self._engine, self._run, self._warner = engine, Run(journal), subscribers.Warner()
+        self._buttons = Buttons(engine, journal, self._sources, settings=settings, kernel_hook=kernel_hook)
+        self._presenter = Presenter(journal, weakref.ref(self._buttons))
+        journal.subscribe(self._warner, "The warnings")
+        journal.subscribe(partial(_make_way, weakref.ref(self), weakref.ref(engine)), "Shutting down")
+        if logger is not None:
+            journal.subscribe(partial(subscribers.log, logger), "The logger")
+        if on_result is not None:
+            journal.subscribe(partial(subscribers.call_back, on_result), "on_result")
+        weakref.finalize(self, engine.rest)
         if workers.name != "thread":
-            scheduler.start()
-        pipeline.check_store()
-        self._desk.warn()
+            engine.start()
+        self._warn()
 
     @property
     def run(self) -> Run:
@@ -197,151 +224,200 @@ class Evaluator:
     @property
     def pending(self) -> bool:
         """Whether anything is running or waiting."""
-        return self._desk.scheduler.pending
+        return self._engine.pending
 
-    def _given(self, weights: Any, step: Any, weights_dict: Any) -> tuple[Given, int | None]:
+    def _warn(self, had_dashboard: bool = False) -> None:
+        if not self._engine.on_own_thread:
+            self._warner.warn(had_dashboard or self._presenter.is_displayed)
+
+    def _given(self, weights: object, step: object, weights_dict: WeightsDict | None) -> tuple[Given, int | None]:
         given = Given.from_arguments(weights, weights_dict)
-        if (step := options.optional_number("step", step, 0)) is not None:
-            self._desk.step = step
-        return given, step
+        if (number := options.optional_number("step", step, 0)) is not None:
+            self._sources.step = number
+        return given, number
 
-    def _meanwhile(self) -> None:
-        self._controls.serve_clicks()
+    def _call(self, request: Request) -> Any:
+        with progress_bar(self._journal) as redraw:
+            return self._engine.call(request, lambda: (self._buttons.serve_clicks(), redraw()))
 
-    def evaluate(
-        self,
-        weights: WeightsLike | None = None,
-        step: int | None = None,
-        *,
-        weights_dict: Mapping[str, Any] | None = None,
-    ) -> Result:
-        """Evaluates and waits. Raises EvaluationError if there is no number."""
-        task = self._desk.capture(*self._given(weights, step, weights_dict))
-        result = Result(self._desk.call(task, self._meanwhile))
-        self._desk.warn()
+    def _result(self, request: Request) -> Result:
+        result = Result(self._call(request))
+        self._warn()
         return result
 
+    def _submit(self, origin: Origin, given: Given, step: int | None) -> None:
+        if given.is_live:
+            self._buttons.follow(given)
+        self._engine.admit(origin)
+        request = Score.of(self._sources, given, step, self._settings)
+        self._buttons.follow(given if given.is_live else request)
+        self._engine.submit(request, origin)
+
+    def evaluate(
+        self, weights: WeightsLike | None = None, step: int | None = None, *, weights_dict: WeightsDict | None = None
+    ) -> Result:
+        """Evaluates, waits, and returns the Result. An interrupt cancels it.
+
+        Args:
+            weights: A module, a TensorDict, a state dict or a Snapshot. None means ``policy`` as it is now.
+            step: The training step. None means the last one given. Until one is given, steps count requests.
+            weights_dict: Weights by model id, such as "policy" or "env.transform[0]". It wins over ``train_env``.
+
+        Raises:
+            EvaluationError: There is no number. The message says why, and ``run.failures`` keeps it.
+        """
+        return self._result(Score.of(self._sources, *self._given(weights, step, weights_dict), self._settings))
+
     def trigger_eval(
-        self,
-        weights: WeightsLike | None = None,
-        step: int | None = None,
-        *,
-        weights_dict: Mapping[str, Any] | None = None,
+        self, weights: WeightsLike | None = None, step: int | None = None, *, weights_dict: WeightsDict | None = None
     ) -> bool:
-        """Copies the weights and evaluates them in the background. Returns whether that was accepted."""
-        self._desk.warn()
-        admission = self._desk.request("trigger", *self._given(weights, step, weights_dict))
-        self._controls.note_request()
-        self._controls.serve_clicks()
+        """Copies the weights and evaluates them in the background. It takes the arguments of ``evaluate``.
+
+        Returns:
+            Whether the busy policy accepted it. ``poll`` and ``wait`` give the result. A failure becomes a warning.
+
+        Raises:
+            RuntimeError: An evaluation is pending, and ``busy_policy`` is "error".
+        """
+        self._warn()
+        admission = "accept"
+        try:
+            self._submit("trigger", *self._given(weights, step, weights_dict))
+        except Refused as refusal:
+            admission = refusal.admission
+        self._buttons.serve_clicks()
         if admission == "busy":
             raise RuntimeError("Evaluation already pending. Check `pending` first, or choose another busy_policy.")
         if admission == "full":
-            self._desk.warn()
+            self._warn()
         return admission == "accept"
 
     def tick(self, step: int) -> None:
-        """The one line in a training loop: notes the step, applies ``every``, and serves a waiting click."""
+        """The one line in a training loop: notes the ``step``, applies ``every``, and serves a waiting click.
+
+        It does not wait for results, which go to ``run``. Only a step that is not a whole number raises.
+        """
         if type(step) is not int or step < 0:
             step = options.whole_number("step", step, 0)
-        desk, every, controls = self._desk, self._every, self._controls
-        previous, self._ticked, desk.step = self._ticked, step, step
-        if desk.pipeline.alerts:
-            desk.warn()
+        every, buttons = self._every, self._buttons
+        previous, self._ticked, self._sources.step = self._ticked, step, step
+        if self._warner.unheard:
+            self._warn()
         if every is not None and step // every > (previous // every if step >= previous else 0):
-            desk.for_clicks = Given()
-            controls.note_request()
-            if not controls.serve_clicks():  # a click at this instant is the same evaluation
-                desk.request("tick", Given(), step)
-        elif controls.is_attached or controls.clicks:
-            controls.serve_clicks()
-
-    def _next_unread(self) -> Result | None:
-        try:
-            return Result(self._desk.pipeline.unread.popleft())
-        except IndexError:
-            return None
+            buttons.follow(Given())
+            if not buttons.serve_clicks():  # a click at this instant is the same evaluation
+                with suppress(Refused):
+                    self._submit("tick", Given(), step)
+        elif buttons.is_attached or buttons.clicks:
+            buttons.serve_clicks()
 
     def poll(self, timeout: float | None = 0) -> Result | None:
         """The oldest unread result of a ``trigger_eval``, or None if none comes within ``timeout`` seconds."""
-        desk = self._desk
-        desk.scheduler.wait_until(lambda: bool(desk.pipeline.unread) or not self.pending, timeout, self._meanwhile)
-        desk.warn()
-        return self._next_unread()
+        engine = self._engine
+        engine.wait_until(lambda: bool(engine.unread) or not engine.pending, timeout, self._buttons.serve_clicks)
+        self._warn()
+        with suppress(IndexError):
+            return Result(engine.unread.popleft())
+        return None
 
     def wait(self, timeout: float | None = None) -> Result | None:
-        """Blocks until nothing is running or waiting, or the time is up. Then acts as ``poll``."""
+        """Blocks until nothing is running or waiting, or for ``timeout`` seconds. Then returns ``poll()``."""
         self._wait(timeout)
-        self._desk.warn()
-        return self._next_unread()
+        return self.poll()
 
     def _wait(self, timeout: float | None) -> None:
-        self._meanwhile()
-        self._desk.scheduler.wait_until(lambda: not self.pending, timeout, self._meanwhile)
+        self._buttons.serve_clicks()
+        self._engine.wait_until(lambda: not self.pending, timeout, self._buttons.serve_clicks)
         self._presenter.refresh_fallback()
 
     def cancel(self) -> None:
-        """Drops whatever is running or waiting."""
-        self._controls.cancel()
+        """Drops whatever is running or waiting, within one env step."""
+        self._buttons.cancel()
 
     def shutdown(self, timeout: float | None = 5) -> None:
-        """Cancels, releases the workers, and turns the dashboard into a summary. A later request still works."""
-        self._controls.cancel()
-        stopped = self._desk.scheduler.shutdown(timeout)
+        """Cancels, releases the workers, and turns the dashboard into a summary. A later request still works.
+
+        It warns of all that the user has not heard yet, and if the thread is still busy after ``timeout`` seconds.
+        """
+        self._buttons.cancel()
+        if not self._engine.shutdown(timeout):
+            self._journal.publish(Notice(Finding("stuck-thread", _STUCK)))
+        had_dashboard = self._presenter.is_displayed
         self._presenter.close()
-        self._desk.journal.release()
-        if not stopped:
-            warnings.warn(
-                "The evaluation thread is still busy in the env or a callback, and was left to finish. "
-                "A thread cannot be killed; backend='process' can.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+        self._journal.release()
+        self._warn(had_dashboard)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        """Waits, unless the block raised, and shuts down."""
         try:
             if error_type is None:
                 self._wait(None)
-                self._desk.warn()
         finally:
             self.shutdown()
 
     def snapshot(self) -> Snapshot:
-        """Captures the weights and statistics as they are now, without evaluating them."""
-        return self._desk.sources.capture(Given(), self._desk.step)
+        """The weights and statistics as they are now. Raises EvaluationError if they cannot be read."""
+        return self._sources.capture(Given(), self._sources.step)
 
     def confirm(self, result: Result | None = None, num_trajectories: int = CONFIRMATION_EPISODES) -> Result:
-        """Scores a kept snapshot, the best by default, on seeds that the run has not used."""
-        chosen = None if result is None else self._run._find(result)
-        task = self._desk.confirmation(chosen, options.whole_number("num_trajectories", num_trajectories, 1))
-        return Result(self._desk.call(task, self._meanwhile))
+        """Scores the snapshot of ``result``, the best by default, on ``num_trajectories`` seeds that are new.
 
-    def replay(self, result: Result, episode: int) -> Replay:
-        """Plays one episode of a result again from its snapshot and seed, with frames."""
-        task = self._desk.replay(self._run._find(result), options.whole_number("episode", episode, 0))
-        replay = Replay(self._desk.call(task, self._meanwhile))
-        for text in replay.warnings:
-            warnings.warn(text, RuntimeWarning, stacklevel=2)
-        return replay
+        Returns:
+            A Result that is in ``run.results``, but stays out of the curve, of ``best`` and of loggers.
+
+        Raises:
+            EvaluationError: There is no result yet, its snapshot was not kept, or the evaluation failed.
+        """
+        chosen = None if result is None else self._run._find(result)
+        episodes = options.whole_number("num_trajectories", num_trajectories, 1)
+        return self._result(Confirm.of(self._journal, chosen, self._settings, episodes))
+
+    def replay(self, result: Result, episode: int) -> ReplayResult:
+        """Plays the episode of ``result`` with this index again, from its snapshot and seed.
+
+        Returns:
+            Its ``frames``, ``rewards`` and ``video``, and ``warnings`` if its return differs from the recorded one.
+
+        Raises:
+            EvaluationError: The snapshot was not kept, or the env cannot render.
+            IndexError, ImportError: There is no such episode, or the video extra is not installed.
+        """
+        request = Replay.of(self._journal, self._run._find(result), options.whole_number("episode", episode, 0))
+        if (recording := self._call(request)).mismatch:
+            self._journal.publish(Notice(recording.mismatch))
+        self._warn()
+        return ReplayResult(recording, self._journal.mute)
 
     def evaluate_episodes(
         self,
         weights: WeightsLike | None = None,
         step: int | None = None,
         *,
-        weights_dict: Mapping[str, Any] | None = None,
+        weights_dict: WeightsDict | None = None,
         seed: int | None = None,
     ) -> TensorDictBase:
-        """As in TorchRL: a row for each episode. Nothing is recorded, logged or called back."""
+        """As ``evaluate``, from another first ``seed`` if one is given. No result is recorded or logged.
+
+        Returns:
+            As in TorchRL, a row for each episode: "episode_reward", "episode_length", "truncated" and "env_index".
+
+        Raises:
+            RuntimeError: An evaluation is pending.
+        """
         if self.pending:
             raise RuntimeError("evaluate_episodes() cannot run while an evaluation is pending. Call wait() first.")
-        task = self._desk.capture(*self._given(weights, step, weights_dict))
-        plan = task.plan if seed is None else replace(task.plan, seed=options.whole_number("seed", seed, 0))
-        outcome = self._desk.call(replace(task, plan=plan, is_recorded=False), self._meanwhile)
-        for text in dict.fromkeys(finding.text for finding in outcome.findings if not finding.quiet):
-            warnings.warn(text, RuntimeWarning, stacklevel=2)
+        settings = self._settings
+        if seed is not None:
+            settings = replace(settings, seed=options.whole_number("seed", seed, 0))
+        score = Score.of(self._sources, *self._given(weights, step, weights_dict), settings)
+        step = self._engine.count if score.counted else score.step
+        outcome = self._call(Request(snapshot=score.snapshot, step=step, counted=score.counted, settings=settings))
+        for finding in dict.fromkeys(finding for finding in outcome.findings if not finding.is_note):
+            self._journal.publish(Notice(finding))
+        self._warn()
         return episode_table(outcome)
 
     @staticmethod
@@ -353,18 +429,19 @@ class Evaluator:
         return weights
 
     def _check_settled(self, action: str) -> None:
-        if self.pending or self._desk.pipeline.unread:
+        if self.pending or self._engine.unread:
             raise RuntimeError(f"{action} needs no pending evaluation and no unread result. Call wait() and poll().")
 
     def state_dict(self) -> dict[str, Any]:
-        """The step counters, for a checkpoint. To keep the results, use ``run_dir``."""
+        """The step counters, for a checkpoint. Raises RuntimeError while anything is pending or unread."""
         self._check_settled("Checkpointing the evaluator")
-        return {"step_counter": self._desk.requests, "step": self._desk.step, "ticked": self._ticked}
+        return {"step_counter": self._engine.count, "step": self._sources.step, "ticked": self._ticked}
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state_dict: Mapping[str, object]) -> None:
+        """Restores the counters from a ``state_dict``. Raises RuntimeError while anything is pending or unread."""
         self._check_settled("Restoring the evaluator")
-        self._desk.requests = options.whole_number("step_counter", state_dict.get("step_counter", 0), 0)
-        self._desk.step = options.optional_number("step", state_dict.get("step"), 0)
+        self._engine.count = options.whole_number("step_counter", state_dict.get("step_counter", 0), 0)
+        self._sources.step = options.optional_number("step", state_dict.get("step"), 0)
         self._ticked = options.whole_number("ticked", state_dict.get("ticked", 0), 0)
 
     def dashboard(self) -> Dashboard:
@@ -375,4 +452,4 @@ class Evaluator:
         self._presenter.display()
 
     def __repr__(self) -> str:
-        return as_text(self._desk.journal.history, "evaluating" if self.pending else "idle")
+        return as_text(self._journal.history, "evaluating" if self.pending else "idle")

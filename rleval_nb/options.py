@@ -3,20 +3,19 @@
 import math
 import numbers
 import os
-import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
-import torch
 from tensordict import unravel_key
 from torchrl.envs import ExplorationType
 
+from rleval_nb import findings
 from rleval_nb.adapters import envs
 from rleval_nb.errors import require_extra
 from rleval_nb.records import Key, as_key, key_label, key_parts
-from rleval_nb.rollout.job import Blueprint
+from rleval_nb.rollout.job import WorkerConfig
 from rleval_nb.workers.base import Worker
 from rleval_nb.workers.pool import PoolWorker, startup_for
 from rleval_nb.workers.process import ProcessTransport
@@ -24,7 +23,7 @@ from rleval_nb.workers.schemes import check_schemes
 from rleval_nb.workers.thread import ThreadWorker
 
 BACKENDS = ("thread", "process", "ray")
-MAX_WIDTH = 32
+MAX_BATCH_SIZE = 32
 
 # These change how a collector moves data, and not what it collects.
 _HARMLESS_COLLECTOR_KWARGS = {
@@ -111,39 +110,40 @@ def check_feature_names(names: Any) -> dict[str, tuple[str, ...]]:
     return {key_label(next_key("feature_names", key)): tuple(map(str, each)) for key, each in by_key.items()}
 
 
-def warn_about_collector(collector_cls: Any, collector_kwargs: Any, episode_sampling: str | None) -> None:
-    """TorchRL's evaluator takes these. There is no collector here, so say where that matters."""
+def check_mute(mute: Iterable[str]) -> frozenset[str]:
+    if not isinstance(mute, Iterable):
+        raise TypeError(f"mute must be a list of codes, as in ['constant-feature'], not {mute!r}.")
+    codes = [mute] if isinstance(mute, str) else mute
+    return frozenset(one_of("code in mute", code, sorted(findings.CODES)) for code in codes)
+
+
+def ignored_arguments(cls: object, kwargs: Iterable[str] | None, episode_sampling: str | None) -> Iterator[str]:
+    """TorchRL's evaluator takes these for its collector. There is none here, so say where that matters."""
     if episode_sampling is not None:
         one_of("episode_sampling", episode_sampling, ("first_done", "per_env"))
-    texts = []
     if episode_sampling == "first_done":
-        texts.append("episode_sampling='first_done' is ignored: it favours short episodes. They are chosen beforehand.")
-    if ignored := sorted(set(collector_kwargs or ()) - _HARMLESS_COLLECTOR_KWARGS):
-        texts.append(f"collector_kwargs {ignored} are ignored, though they could change TorchRL's result.")
-    if collector_cls is not None and not getattr(collector_cls, "__module__", "torchrl").startswith("torchrl"):
-        texts.append(f"collector_cls={collector_cls.__name__} is ignored, though it could change TorchRL's result.")
-    for text in texts:
-        warnings.warn(text, stacklevel=3)
+        yield "episode_sampling='first_done' is ignored: it favours short episodes. They are chosen beforehand."
+    if ignored := sorted(set(kwargs or ()) - _HARMLESS_COLLECTOR_KWARGS):
+        yield f"collector_kwargs {ignored} are ignored, though they could change TorchRL's result."
+    if cls is not None and not getattr(cls, "__module__", "torchrl").startswith("torchrl"):
+        yield f"collector_cls={getattr(cls, '__name__', cls)} is ignored, though it could change TorchRL's result."
 
 
-def default_width(episodes: int) -> int:
-    """Rounds of equal size, of at most MAX_WIDTH."""
-    return math.ceil(episodes / math.ceil(episodes / MAX_WIDTH))
+def default_batch_size(episodes: int) -> int:
+    """Rounds of equal size, of at most MAX_BATCH_SIZE."""
+    return math.ceil(episodes / math.ceil(episodes / MAX_BATCH_SIZE))
 
 
-def device_name(device: Any) -> str | None:
-    return None if device is None else str(torch.device(device))
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Backend:
     name: str
     workers: int
     schemes: Mapping[str, Any] | None
-    init_fn: Callable[[], None] | None
+    init_fn: Callable[[], object] | None
     ray_options: Mapping[str, Any]
 
     def __post_init__(self) -> None:
+        one_of("backend", self.name, BACKENDS)
         if self.schemes:
             check_schemes(self.schemes)
             if self.name == "ray":
@@ -157,10 +157,10 @@ class Backend:
     def idle_seconds(self) -> float:
         return 120 if self.name == "thread" else 900
 
-    def worker_factory(self, blueprint: Blueprint, is_training_env: Callable[[Any], bool]) -> Callable[[], Worker]:
+    def worker_factory(self, config: WorkerConfig, is_training_env: Callable[[Any], bool]) -> Callable[[], Worker]:
         if self.name == "thread":
-            return lambda: ThreadWorker(blueprint, self.init_fn, is_training_env)
-        startup = startup_for(blueprint, self.init_fn)
+            return lambda: ThreadWorker(config, self.init_fn, is_training_env)
+        startup = startup_for(config, self.init_fn)
         if self.name == "process":
             return lambda: PoolWorker(ProcessTransport(startup, self.schemes), self.workers)
         require_extra("ray", "ray", "backend='ray'")

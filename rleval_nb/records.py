@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from rleval_nb import stats
+from rleval_nb.findings import Finding
 
 Key = str | tuple[str, ...]
 
@@ -40,14 +41,6 @@ def key_label(key: Key) -> str:
 
 def is_reward(key: Key) -> bool:
     return key_parts(key)[-1] == "reward"
-
-
-@dataclass(frozen=True)
-class Finding:
-    """Something that the user should know. A quiet one is a note; the others are warnings."""
-
-    text: str
-    quiet: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,14 +128,15 @@ class Recording:
     steps_per_frame: int
 
     @property
-    def mismatch(self) -> str | None:
+    def mismatch(self) -> Finding | None:
         replayed = float(self.rewards.sum())
         if np.isclose(replayed, self.recorded_return, rtol=1e-9, atol=1e-9):
             return None
-        return (
+        return Finding(
+            "replay-mismatch",
             f"The replay's return is {replayed:.8g} and does not match the recorded "
             f"{self.recorded_return:.8g}, so this is not the same episode. The env or the policy depends "
-            "on something besides the seed and the snapshot."
+            "on something besides the seed and the snapshot.",
         )
 
 
@@ -166,4 +160,28 @@ class Baseline:
     result_id: int | None
 
 
-Event = Evaluation | Failure | Recording | Opening | Pin | Baseline
+@dataclass(frozen=True)
+class Status:
+    """What the evaluator is doing. ``episodes`` grows as they finish, by a return and a length."""
+
+    activity: str = "idle"
+    step: int = 0
+    total: int = 0
+    episodes: Sequence[tuple[float, int]] = ()
+    waiting: int = 0
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Trouble that is not part of a result, and that the user has to hear of."""
+
+    finding: Finding
+    traceback: str = ""
+
+
+class Takeover:
+    """A newer evaluator is about to take the run's folder."""
+
+
+StoredEvent = Evaluation | Failure | Recording | Opening | Pin | Baseline
+Event = StoredEvent | Status | Notice | Takeover

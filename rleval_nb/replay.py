@@ -11,14 +11,14 @@ from rleval_nb.errors import require_extra
 from rleval_nb.records import Recording
 
 
-class Replay:
+class ReplayResult:
     """One episode played again. ``warnings`` says so if its return differs from the recorded one."""
 
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: Recording, mute: frozenset[str]) -> None:
         self._recording = recording
         self.video: bytes = recording.video  # WebM
         self.rewards: np.ndarray = recording.rewards.copy()
-        self.warnings: list[str] = [recording.mismatch] if recording.mismatch else []
+        self.warnings: list[str] = [str(found) for found in [recording.mismatch] if found and found.code not in mute]
 
     @cached_property
     def frames(self) -> np.ndarray:

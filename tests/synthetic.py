@@ -1,12 +1,15 @@
 """Runs made from given numbers, without any rollout."""
 
 import time
+from pathlib import Path
 
 import numpy as np
 
 from rleval_nb import Result, Run
 from rleval_nb.records import EPISODE, Evaluation, Normalizer, Opening
 from rleval_nb.run.journal import Journal
+
+SAMPLE = Path(__file__).parent / "data" / "run_format_1"
 
 
 def evaluation_of(returns, step=0, seed=0, **fields):
@@ -30,7 +33,7 @@ def drifting_normalizer(features, progress):
 
 
 def journal_of(name="synthetic", folder=None):
-    return Journal.for_writing(folder, 3, lambda _: Opening(name, {}, {}))
+    return Journal.for_writing(folder, lambda _: Opening(name, {}, {}), keep_best=3, mute=frozenset())
 
 
 def run_of(returns_by_evaluation, steps=None, name="synthetic", features=0, folder=None):
@@ -38,7 +41,7 @@ def run_of(returns_by_evaluation, steps=None, name="synthetic", features=0, fold
     for index, returns in enumerate(returns_by_evaluation):
         normalizers = (drifting_normalizer(features, 2 * (index + 1) / len(returns_by_evaluation)),) * bool(features)
         step = steps[index] if steps else 1000 * index
-        journal.add_evaluation(evaluation_of(returns, step, normalizers=normalizers), None)
+        journal.add_evaluation(evaluation_of(returns, step, normalizers=normalizers))
     journal.release()
     return Run(journal)
 

@@ -5,8 +5,7 @@ import os
 import pytest
 
 from rleval_nb.cli import main
-from tests.synthetic import run_of
-from tests.test_store import SAMPLE
+from tests.synthetic import SAMPLE, run_of
 
 
 def test_show_prints_a_row_for_each_run(tmp_path, capsys):

@@ -17,9 +17,10 @@ from tensordict import TensorDict
 
 import rleval_nb
 from rleval_nb import EvaluationError, Evaluator
-from rleval_nb.scheduling.backlog import MAX_WAITING
-from rleval_nb.service import desk
+from rleval_nb.engine.backlog import MAX_WAITING
+from rleval_nb.view import progress_bar
 from tests.helpers import PATIENCE, Countdown, Gate, lengths, linear, on_path
+from tests.page import Page
 
 
 @pytest.fixture
@@ -136,10 +137,11 @@ def test_busy_policies(gated, gate, policy, accepted, expected):
 @pytest.mark.parametrize("policy", ["latest", "skip", "error"])
 def test_evaluate_and_clicks_are_never_skipped_or_replaced(gated, gate, policy):
     evaluator = gated(busy_policy=policy, every=1)
-    evaluator._controls.click()
+    page = Page(evaluator)
+    page.send("evaluate")
     caller = threading.Thread(target=evaluator.evaluate, kwargs={"step": 5})
     caller.start()
-    evaluator._desk.scheduler.wait_until(lambda: evaluator._desk.scheduler.waiting == 2, PATIENCE, lambda: None)
+    page.wait_for(lambda state: state["status"]["queued"] == 2)
     evaluator.tick(6), evaluator.tick(7)
     gate.opened.set()
     caller.join()
@@ -157,9 +159,10 @@ def test_the_queue_has_a_bound(gated):
 
 def test_a_click_evaluates_what_the_latest_request_did(evaluator_for):
     evaluator, live = evaluator_for(Countdown, linear(), num_trajectories=1), linear(bias=2)
+    page = Page(evaluator)
 
     def click():
-        evaluator._controls.click()
+        page.send("evaluate")
         evaluator.wait()
         return evaluator.run.latest.mean, evaluator.run.latest.step
 
@@ -239,7 +242,11 @@ def test_warnings_in_the_background_become_notes(evaluate, capfd):
         filters = list(warnings.filters)
         result = evaluate(make_env, linear(), num_trajectories=2)
         assert warnings.filters == filters
-    assert result.notes == ["Python warning: an old simulator"] and not caught and capfd.readouterr() == ("", "")
+    assert (
+        result.notes == ["Python warning: an old simulator [python-warning]"]
+        and not caught
+        and capfd.readouterr() == ("", "")
+    )
 
 
 def fail(*_args, **_kwargs):
@@ -334,15 +341,6 @@ def test_a_new_evaluator_winds_the_idle_ones_down(evaluator_for):
     assert (len(workers()), Tracked.open) == (1, 2)
 
 
-def test_an_idle_worker_winds_down(evaluator_for):
-    evaluator = evaluator_for(Tracked, linear(), num_trajectories=2)
-    evaluator._desk.scheduler._idle_seconds = 0
-    evaluator.evaluate()
-    for thread in workers():
-        thread.join(PATIENCE)
-    assert Tracked.open == 0 and evaluator.evaluate().mean == 2.5
-
-
 def test_a_dropped_evaluator_is_collected_with_its_thread():
     evaluator = Evaluator(Countdown, linear(), num_trajectories=1)
     evaluator.evaluate()
@@ -356,12 +354,11 @@ def test_a_dropped_evaluator_is_collected_with_its_thread():
 
 def test_no_weights_are_retained_beyond_the_kept_snapshots(evaluator_for):
     evaluator = evaluator_for(Countdown, linear(), num_trajectories=1, keep_best=2)
-    tensors = []
     for bias in (5, 1, 4, 2, 3, 0):
-        result = evaluator.evaluate(linear(bias=bias))
-        tensors.append(weakref.ref(evaluator.run.snapshot(result)._contents.policy.tensors["bias"]))
+        evaluator.evaluate(linear(bias=1000.5 + bias).state_dict())
     gc.collect()
-    assert [tensor() is not None for tensor in tensors] == [True, False, True, False, False, True]
+    biases = [each for each in gc.get_objects() if type(each) is torch.Tensor and each.shape == (1,) and each.is_cpu]
+    assert {each.item() - 1000.5 for each in biases} & set(range(6)) == {0, 4, 5}
 
 
 def test_a_terminal_gets_a_progress_bar(evaluator_for, gate, monkeypatch):
@@ -370,12 +367,12 @@ def test_a_terminal_gets_a_progress_bar(evaluator_for, gate, monkeypatch):
             return True
 
         def write(self, text):
-            if "Evaluating" in text:
+            if "0/3" in text:
                 gate.opened.set()
             return super().write(text)
 
     monkeypatch.setattr(sys, "stderr", Terminal())
-    monkeypatch.setattr(desk, "_PROGRESS_DELAY_SECONDS", 0)
+    monkeypatch.setattr(progress_bar, "DELAY_SECONDS", 0)
     evaluator = evaluator_for(gate.env, linear(), num_trajectories=3, name="mine")
     evaluator.evaluate()
     assert "0/3" in sys.stderr.getvalue()

@@ -14,8 +14,9 @@ from torchrl.modules.utils import get_primers_from_module
 
 from rleval_nb.adapters import envs, torch_draws, torch_internals
 from rleval_nb.errors import EvaluationError
-from rleval_nb.records import Finding, Key, key_parts
-from rleval_nb.rollout.job import Blueprint
+from rleval_nb.findings import Finding
+from rleval_nb.records import Key, key_parts
+from rleval_nb.rollout.job import WorkerConfig
 from rleval_nb.snapshot import references, weights
 from rleval_nb.snapshot.policy_copy import copy_apart
 from rleval_nb.snapshot.weights import Weights
@@ -33,8 +34,9 @@ def _from_factory(factory: Callable[[Any], Any], env: Any, findings: list[Findin
     if references.trainable(held) & references.trainable(references.reachable(policy)):
         findings.append(
             Finding(
+                "uncaptured-state",
                 "policy_factory's policy uses a trainable module from outside, which no snapshot holds. "
-                "Build a new module in the factory, and pass the live one as the weights."
+                "Build a new module in the factory, and pass the live one as the weights.",
             )
         )
     if not isinstance(policy, nn.Module):
@@ -62,16 +64,16 @@ def _takes_tensordict(policy: Any) -> bool:
 class Actor:
     """Holds the worker's policy, in eval mode."""
 
-    def __init__(self, blueprint: Blueprint, env: Callable[[], Any]) -> None:
-        factory = blueprint.policy_factory
+    def __init__(self, config: WorkerConfig, env: Callable[[], Any]) -> None:
+        factory = config.policy_factory
         self.findings: list[Finding] = []
-        self.policy = copy_apart(blueprint.policy) if factory is None else _from_factory(factory, env(), self.findings)
+        self.policy = copy_apart(config.policy) if factory is None else _from_factory(factory, env(), self.findings)
         if type(self.policy) is RandomPolicy:  # it ignores the batch size of its input
             spec = env().full_action_spec_unbatched
             self.policy = lambda tensordict: tensordict.update(spec.rand(tensordict.shape))
         elif factory is None and weights.is_helper(self.policy):
             text = "The policy is an object whose arrays no snapshot holds, so they never change. Make it an nn.Module."
-            self.findings.append(Finding(text))
+            self.findings.append(Finding("uncaptured-state", text))
         self.module = self.policy if isinstance(self.policy, nn.Module) else None
         self.takes_tensordict = _takes_tensordict(self.policy)
         self._from_factory = factory is not None
@@ -80,8 +82,8 @@ class Actor:
         self._attributes: dict[str, Any] = {}
         self._has_user_code = False
         if self.module is not None:
-            if blueprint.device is not None:
-                self.module.to(blueprint.device)
+            if config.device is not None:
+                self.module.to(config.device)
             self.module.eval()
             torch_draws.drop_own_generators(self.module)
             self._attributes = weights.attributes_of(self.module)
@@ -92,9 +94,9 @@ class Actor:
                 "The policy has a TorchScript module, whose plain attributes no snapshot holds, so they never change. "
                 "If training changes any, register them as buffers."
             )
-            self.findings.append(Finding(text))
+            self.findings.append(Finding("uncaptured-attribute", text))
         self.sparing = torch_draws.sparing_for([*modules, *references.reachable(self.policy)])
-        self.device = torch.device(blueprint.device) if blueprint.device else weights.device_of(self.policy)
+        self.device = torch.device(config.device) if config.device else weights.device_of(self.policy)
         self.in_keys: list[Key] = [unravel_key(key) for key in getattr(self.policy, "in_keys", None) or ()]
 
     @property
@@ -113,11 +115,16 @@ class Actor:
                 raise EvaluationError("The snapshot has no weights. Pass the weights that it should be scored with.")
             given = self._initial = self._initial or weights.copy_weights(self.module)
             if given.tensors:
-                findings.append(Finding("No weights have been given, so policy_factory's own were evaluated."))
+                findings.append(
+                    Finding("no-weights", "No weights have been given, so policy_factory's own were evaluated.")
+                )
         elif lacking := weights.missing_extra_state(given, self.module):
             names = ", ".join(f"'{name or 'policy'}'" for name in lacking)
             findings.append(
-                Finding(f"The weights lack the extra state of {names}, so the worker's policy kept its own.")
+                Finding(
+                    "missing-extra-state",
+                    f"The weights lack the extra state of {names}, so the worker's policy kept its own.",
+                )
             )
         attributes = {**self._attributes, **given.attributes}
         if self._from_factory:

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from rleval_nb.adapters import envs
-from rleval_nb.records import Finding, Key
+from rleval_nb.findings import Finding
+from rleval_nb.records import Key
 from rleval_nb.rollout.job import Job, Outcome
 from rleval_nb.snapshot import references
 
@@ -18,9 +19,10 @@ _ENTRY_POINTS = frozenset(
 )
 
 UNDID_SEEDING = Finding(
+    "global-seed",
     "The env or a factory seeds torch's global generator. That was undone at once, but a draw by training within "
     "those microseconds would differ. backend='process' rules it out.",
-    quiet=True,
+    is_note=True,
 )
 
 
@@ -43,9 +45,10 @@ def about_generators(env: Any, *others: Any) -> list[Finding]:
             name = getattr(owner, "__name__", type(owner).__name__)
             findings.append(
                 Finding(
+                    "global-generator",
                     f"{name} uses a global random generator ({', '.join(used)}), which a thread cannot isolate. "
                     "Evaluations may not repeat, and they change the numbers that training draws. "
-                    "Use backend='process', or give it a generator of its own."
+                    "Use backend='process', or give it a generator of its own.",
                 )
             )
     return findings
@@ -56,20 +59,22 @@ def about_live_modules(env: Any, held: Iterable[Any]) -> Iterator[Finding]:
     transforms = [layer.target for layer in envs.unwrap(env).layers]
     if (live := references.trainable(held)) and live & references.trainable(references.reachable(transforms)):
         yield Finding(
+            "live-module",
             "The evaluation env uses a trainable module from outside its factory, which no snapshot holds. "
-            "Make it part of the policy, or build it in the factory and pass its weights in weights_dict."
+            "Make it part of the policy, or build it in the factory and pass its weights in weights_dict.",
         )
 
 
 def about_outcome(job: Job, outcome: Outcome, reward_keys: Sequence[Key], cap: int | None) -> Iterator[Finding]:
-    if cap != job.max_steps and any(episode.length == cap for episode in outcome.episodes):
+    if cap != job.settings.max_steps and any(episode.length == cap for episode in outcome.episodes):
         yield Finding(
+            "step-limit",
             f"Episodes were cut off at the limit of {cap:,} steps, because nothing else caps them. "
-            "Pass max_steps= to choose the cap yourself."
+            "Pass max_steps= to choose the cap yourself.",
         )
-    if job.width_was_given and (width := outcome.provenance["batch_size"]) != job.width:
+    if job.settings.num_envs and (width := outcome.provenance["batch_size"]) != job.settings.batch_size:
         reason = "a batched env keeps its own size, and an env instance or a VideoRecorder runs alone"
-        yield Finding(f"num_envs={job.width} became {width}: {reason}.", quiet=True)
+        yield Finding("num-envs", f"num_envs={job.settings.batch_size} became {width}: {reason}.", is_note=True)
     for key in reward_keys if outcome.episodes else ():
         if isinstance(key, str) and len(parts := outcome.episodes[0].agent_returns.get(key, ())) > 1:
-            yield Finding(f"'{key}' has {len(parts)} components. The return is their mean.")
+            yield Finding("vector-reward", f"'{key}' has {len(parts)} components. The return is their mean.")

@@ -27,13 +27,15 @@ class Round:
 def plan_rounds(job: Job, width: int, rows_run_apart: bool) -> Iterator[Round]:
     """The rounds of this worker. Each episode keeps its row however the work is shared out."""
     worker, workers = job.share
-    mine = np.zeros(-(-job.count // width) * width, bool)
+    mine = np.zeros(-(-job.settings.num_trajectories // width) * width, bool)
     if job.replay is not None:
         mine[job.replay] = True
     elif rows_run_apart:
-        mine[worker * job.count // workers : (worker + 1) * job.count // workers] = True
+        mine[
+            worker * job.settings.num_trajectories // workers : (worker + 1) * job.settings.num_trajectories // workers
+        ] = True
     else:
-        mine[: job.count] = np.arange(job.count) // width % workers == worker
+        mine[: job.settings.num_trajectories] = np.arange(job.settings.num_trajectories) // width % workers == worker
     for number, live in enumerate(mine.reshape(-1, width)):
         if live.any():
             yield Round(number * width, live)

@@ -1,49 +1,70 @@
 """What a worker is told, and what it answers."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
 import numpy as np
 
-from rleval_nb.records import Finding, Key
+from rleval_nb.findings import Finding
+from rleval_nb.records import Evaluation, Key, key_label
+from rleval_nb.rollout.inputs import Moments
+from rleval_nb.snapshot.snapshot import Contents
+from rleval_nb.snapshot.statistics import Statistics
 
-if TYPE_CHECKING:
-    from rleval_nb.rollout.inputs import Moments
-    from rleval_nb.snapshot.snapshot import Contents
-    from rleval_nb.snapshot.statistics import Statistics
+_RECORDED = ("num_trajectories", "seed", "max_steps", "exploration_type")
 
 
-@dataclass(frozen=True)
-class Blueprint:
-    """What a worker builds once."""
+@dataclass(frozen=True, kw_only=True)
+class WorkerConfig:
+    """What is the same for every job of a worker."""
 
-    env: Any
-    policy: Any  # a private copy, or None
-    policy_factory: Callable[[Any], Any] | None
+    env: object
+    policy: object  # a private copy, or None
+    policy_factory: Callable[[Any], object] | None
     device: str | None
     reward_keys: tuple[Key, ...] | None  # inside "next"; None means the env's own
     done_keys: tuple[Key, ...] | None
     success_key: Key | None
+    keeps_steps: bool  # for metrics_fn
     dump_video: bool
     aggregates_log_probs: bool
+
+    @property
+    def recorded(self) -> dict[str, object]:
+        return {
+            "reward_keys": self.reward_keys and [key_label(key) for key in self.reward_keys],
+            "done_keys": self.done_keys and [key_label(key) for key in self.done_keys],
+            "success_key": self.success_key and key_label(self.success_key),
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Episode ``i`` starts from ``seed + i``, in row ``i % batch_size`` of round ``i // batch_size``."""
+
+    num_trajectories: int
+    seed: int
+    max_steps: int | None
+    exploration_type: str
+    batch_size: int  # the one that is wanted: an env may insist on another
+    num_envs: int | None = None  # the same, if the user gave it
+
+    @classmethod
+    def of(cls, evaluation: Evaluation) -> Self:
+        recorded = {name: evaluation.settings[name] for name in _RECORDED}
+        return cls(**recorded, batch_size=evaluation.provenance["batch_size"])
+
+    @property
+    def recorded(self) -> dict[str, object]:
+        return {name: getattr(self, name) for name in _RECORDED}
 
 
 @dataclass(frozen=True)
 class Job:
-    """Episode ``i`` of ``count`` starts from ``seed + i``, in row ``i % width`` of round ``i // width``."""
-
     contents: Contents
     step: int
-    seed: int
-    count: int
-    width: int
-    width_was_given: bool
-    max_steps: int | None
-    exploration: str
-    keeps_steps: bool  # for metrics_fn
+    settings: Settings
     share: tuple[int, int] = (0, 1)  # this worker, of how many
     replay: int | None = None  # the one episode to play, with frames
     replay_length: int = 0
@@ -67,7 +88,7 @@ class Episode:
 
 @dataclass(frozen=True)
 class Video:
-    data: bytes
+    video: bytes
     rewards: np.ndarray
     frames_per_second: float
     steps_per_frame: int
@@ -83,6 +104,7 @@ class Outcome:
     inputs: dict[tuple[str, Key], Moments] = field(default_factory=dict)
     saw_success: bool = False  # whether success_key was ever there
     video: Video | None = None
+    seconds: float = 0.0
 
 
 OnEpisode = Callable[[int, float, int], None]  # index, return, length

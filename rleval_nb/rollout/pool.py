@@ -9,7 +9,7 @@ from torchrl.envs import DoubleToFloat, EnvBase, GymWrapper, TransformedEnv
 
 from rleval_nb.adapters import envs, vmas
 from rleval_nb.errors import EvaluationError
-from rleval_nb.records import Finding
+from rleval_nb.findings import Finding
 from rleval_nb.rollout.isolation import Draws, Stream
 
 
@@ -50,8 +50,9 @@ class EnvPool:
             restore_vmas()
             self.findings.append(
                 Finding(
+                    "vmas-generators",
                     "Building a VMAS env swaps the global random generators for a moment, which disturbs any "
-                    "training that runs just then. Use backend='process', or evaluate once before training."
+                    "training that runs just then. Use backend='process', or evaluate once before training.",
                 )
             )
         return env

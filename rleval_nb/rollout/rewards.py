@@ -4,7 +4,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from rleval_nb.errors import EvaluationError
-from rleval_nb.records import Finding, Key, is_reward, key_label
+from rleval_nb.findings import Finding
+from rleval_nb.records import Key, is_reward, key_label
 from rleval_nb.rollout.layout import LayerInfo, Layout
 
 
@@ -51,8 +52,9 @@ def _plan_key(plan: RewardPlan, layers: Sequence[LayerInfo], key: Key, policy_ke
         names = ", ".join(f"{layer.name} at {layer.model_id}" for layer in counted)
         plan.findings.append(
             Finding(
+                "changed-reward",
                 f"The returns include reward clipping or scaling: {names}. For the task's own reward, leave it "
-                "out of the evaluation env, or put a RewardSum before it."
+                "out of the evaluation env, or put a RewardSum before it.",
             )
         )
 

@@ -11,7 +11,8 @@ from torchrl.record import VideoRecorder
 
 from rleval_nb.adapters import envs, torch_internals
 from rleval_nb.errors import Cancelled, EvaluationError
-from rleval_nb.records import Finding, is_reward
+from rleval_nb.findings import Finding
+from rleval_nb.records import is_reward
 from rleval_nb.rollout import cautions, freezing, general
 from rleval_nb.rollout.actor import Actor, Memory
 from rleval_nb.rollout.batch import Batch
@@ -19,7 +20,7 @@ from rleval_nb.rollout.episodes import Probe, Rules, plan_rounds, play
 from rleval_nb.rollout.fast.batch import FastPath
 from rleval_nb.rollout.inputs import MAX_FEATURES, Moments
 from rleval_nb.rollout.isolation import Draws, Stream
-from rleval_nb.rollout.job import Blueprint, Job, OnEpisode, Outcome
+from rleval_nb.rollout.job import Job, OnEpisode, Outcome, WorkerConfig
 from rleval_nb.rollout.layout import Layout, describe, follow
 from rleval_nb.rollout.pool import EnvPool
 from rleval_nb.rollout.rewards import RewardPlan, plan_rewards
@@ -65,11 +66,11 @@ def _probes(layout: Layout, statistics: list[Statistics]) -> dict[Any, Probe]:
 
 class Runner:
     def __init__(
-        self, blueprint: Blueprint, owns_process: bool, is_training_env: Callable[[Any], bool] = lambda _: False
+        self, config: WorkerConfig, owns_process: bool, is_training_env: Callable[[Any], bool] = lambda _: False
     ) -> None:
-        self._blueprint = blueprint
+        self._config = config
         self._draws = Draws(owns_process)
-        self._pool = EnvPool(blueprint.env, self._draws, is_training_env)
+        self._pool = EnvPool(config.env, self._draws, is_training_env)
         self._setup: _Setup | None = None
 
     def close(self) -> None:
@@ -80,15 +81,17 @@ class Runner:
         try:
             with ExitStack() as cleanup:
                 cleanup.enter_context(np.errstate(all="ignore"))
-                cleanup.enter_context(self._draws.isolated(job.exploration, self._blueprint.aggregates_log_probs))
+                cleanup.enter_context(
+                    self._draws.isolated(job.settings.exploration_type, self._config.aggregates_log_probs)
+                )
                 cleanup.callback(self._pool.release)
                 setup = self._setup = self._setup or self._set_up()
                 cleanup.callback(setup.actor.finish)
                 aggregates = (
                     None if setup.actor.module is None else torch_internals.log_prob_aggregation(setup.actor.module)
                 )
-                if aggregates not in (None, self._blueprint.aggregates_log_probs):
-                    cleanup.enter_context(self._draws.isolated(job.exploration, bool(aggregates)))
+                if aggregates not in (None, self._config.aggregates_log_probs):
+                    cleanup.enter_context(self._draws.isolated(job.settings.exploration_type, bool(aggregates)))
                 return self._run(setup, job, on_episode, is_cancelled, cleanup)
         except (EvaluationError, Cancelled):
             raise
@@ -97,16 +100,16 @@ class Runner:
             raise
 
     def _set_up(self) -> _Setup:
-        blueprint, pool = self._blueprint, self._pool
-        held = [] if pool.is_borrowed else references.reachable(blueprint.env)
+        config, pool = self._config, self._pool
+        held = [] if pool.is_borrowed else references.reachable(config.env)
         layout = describe(pool.first)
         entries = Entries.of(pool.specs)
         with self._draws.using(Stream(0)), self._draws.guarding_seeds():
-            actor = Actor(blueprint, lambda: pool.first if isinstance(pool.first, EnvBase) else pool.specs)
-        rewards = plan_rewards(layout, blueprint.reward_keys, entries.rewards, actor.in_keys)
+            actor = Actor(config, lambda: pool.first if isinstance(pool.first, EnvBase) else pool.specs)
+        rewards = plan_rewards(layout, config.reward_keys, entries.rewards, actor.in_keys)
         findings = [*rewards.findings, *actor.findings, *cautions.about_live_modules(pool.first, held)]
         if not self._draws.owns_process:
-            findings += cautions.about_generators(pool.first, actor.policy, None if pool.is_borrowed else blueprint.env)
+            findings += cautions.about_generators(pool.first, actor.policy, None if pool.is_borrowed else config.env)
         fast = FastPath(pool)
         return _Setup(layout, entries, actor, Memory(actor, entries.observations), rewards, fast, findings)
 
@@ -145,12 +148,16 @@ class Runner:
         if rows is not None:
             width = rows
         elif setup.fast.is_stateless:
-            width = job.width
+            width = job.settings.batch_size
         else:
             # A recorder expects whole episodes, one after the other.
-            width = job.width if job.width > 1 and not _recorders(pool.first) and pool.can_grow() else 1
+            width = (
+                job.settings.batch_size
+                if job.settings.batch_size > 1 and not _recorders(pool.first) and pool.can_grow()
+                else 1
+            )
         if setup.fast.obstacle is None:
-            return setup.fast.batch(stage, frozen, take, job.exploration), width, rows is None
+            return setup.fast.batch(stage, frozen, take, job.settings.exploration_type), width, rows is None
         if rows is not None:
             return general.Batched(stage, pool.as_torchrl(pool.first)), width, False
         if setup.fast.is_stateless:
@@ -160,7 +167,7 @@ class Runner:
     def _run(
         self, setup: _Setup, job: Job, on_episode: OnEpisode, is_cancelled: Callable[[], bool], cleanup: ExitStack
     ) -> Outcome:
-        blueprint, layout, pool = self._blueprint, setup.layout, self._pool
+        config, layout, pool = self._config, setup.layout, self._pool
         findings = [*setup.findings, *setup.actor.load(job.contents.policy)]
         statistics, frozen = self._freeze(setup, job, findings)
         stage = Stage(
@@ -170,34 +177,34 @@ class Runner:
             setup.rewards,
             self._draws,
             general.flag_keys(setup.entries.dones),
-            blueprint.done_keys or (),
-            blueprint.success_key,
-            job.keeps_steps,
+            config.done_keys or (),
+            config.success_key,
+            config.keeps_steps,
             is_cancelled,
             ends_with_placeholder=any(layer.resets_itself for layer in layout.layers),
         )
         batch, width, rows_run_apart = self._batch(setup, job, stage, frozen)
         probes = _probes(layout, statistics)
-        cap = job.max_steps or (None if layout.has_cap else ENDLESS_STEPS)
-        rules = Rules(setup.rewards.keys, cap, layout.seeds_each_row, job.keeps_steps, list(probes.values()))
+        cap = job.settings.max_steps or (None if layout.has_cap else ENDLESS_STEPS)
+        rules = Rules(setup.rewards.keys, cap, layout.seeds_each_row, config.keeps_steps, list(probes.values()))
         camera = None
         if job.replay is not None:
             row = job.replay % width
             camera = Camera(batch, row, 0 if pool.rows_per_env is None else row, job.replay_length, cleanup)
             rules = replace(rules, watch=camera.watch)
-        if blueprint.dump_video:
+        if config.dump_video:
             for recorder in _recorders(pool.first):
                 recorder.obs = []  # frames of an evaluation that did not finish
 
         episodes = []
         for this_round in plan_rounds(job, width, rows_run_apart):
             setup.actor.start_round()
-            for episode in play(batch, this_round, job.seed, rules):
+            for episode in play(batch, this_round, job.settings.seed, rules):
                 episodes.append(episode)
                 on_episode(episode.index, episode.total, episode.length)
         episodes.sort(key=lambda episode: episode.index)
 
-        if blueprint.dump_video and job.share[0] == 0 and job.replay is None:
+        if config.dump_video and job.share[0] == 0 and job.replay is None:
             for recorder in _recorders(pool.first):
                 recorder.dump(step=job.step)
         seeding = "each episode" if layout.seeds_each_row else f"whole batches of {width}"

@@ -8,7 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from rleval_nb.records import EPISODE, Baseline, Evaluation, Event, Failure, Normalizer, Opening, Pin, Recording, as_key
+from rleval_nb.records import (
+    EPISODE,
+    Baseline,
+    Evaluation,
+    Failure,
+    Normalizer,
+    Opening,
+    Pin,
+    Recording,
+    StoredEvent,
+    as_key,
+)
 
 Row = tuple[str, str, bytes]
 
@@ -28,7 +39,7 @@ def _row(kind: str, body: dict[str, Any], arrays: Sequence[np.ndarray | None]) -
     return (kind, json.dumps(body, separators=(",", ":")), b"".join(a.tobytes() for a in stored if a is not None))
 
 
-def encode(event: Event) -> Row:
+def encode(event: StoredEvent) -> Row:
     if isinstance(event, Evaluation):
         body = _own_fields(event, "episodes")
         body["agent_returns"] = list(event.agent_returns)
@@ -52,7 +63,7 @@ def _arrays(layout: list[Any], blob: bytes) -> Iterator[Any]:
             yield array if len(entry) == 2 else array.reshape(entry[1:])
 
 
-def decode(kind: str, text: str, blob: bytes) -> Event:
+def decode(kind: str, text: str, blob: bytes) -> StoredEvent:
     body = json.loads(text)
     arrays = _arrays(body.pop("arrays"), blob)
     if kind == "replay":

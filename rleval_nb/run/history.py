@@ -2,31 +2,45 @@
 
 import bisect
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
 
-from rleval_nb.records import Baseline, Evaluation, Event, Failure, Opening, Pin, Recording
+from rleval_nb.findings import topic
+from rleval_nb.records import Baseline, Evaluation, Failure, Opening, Pin, Recording, StoredEvent
 
 
 class _Ranking:
     """The evaluations with one set of settings."""
 
-    def __init__(self, settings: Mapping[str, Any]) -> None:
+    def __init__(self, settings: Mapping[str, object]) -> None:
         self.settings = settings
         self.order: list[tuple[float, int]] = []  # best first, and the earliest on ties
         self.last_id = 0
+
+
+@dataclass(frozen=True)
+class Span:
+    """The evaluations that share one finding. ``text`` is from the newest."""
+
+    text: str
+    is_note: bool
+    newest: Evaluation
+    first_step: int
+    last_step: int
+    count: int
 
 
 class History:
     """Only ever appended to, so a reader on another thread can follow ``events`` with a cursor."""
 
     def __init__(self) -> None:
-        self.events: list[Event] = []
+        self.events: list[StoredEvent] = []
         self.evaluations: list[Evaluation] = []
         self.by_id: dict[int, Evaluation] = {}
         self.failures: list[Failure] = []
         self.openings: list[Opening] = []
         self.recordings: dict[tuple[int, int], Recording] = {}
         self.confirmations: dict[int, Evaluation] = {}  # the newest, by the id that it confirms
+        self.findings: dict[tuple[str, bool], Span] = {}  # by topic, and whether it is a note
         self.pinned: set[int] = set()
         self.baseline: Evaluation | None = None
         self.latest: Evaluation | None = None
@@ -40,7 +54,7 @@ class History:
     def next_id(self) -> int:
         return self.evaluations[-1].id + 1 if self.evaluations else 1
 
-    def add(self, event: Event) -> None:
+    def add(self, event: StoredEvent) -> None:
         match event:
             case Evaluation():
                 self.by_id[event.id] = event
@@ -49,6 +63,7 @@ class History:
                     self.latest = event
                 else:
                     self.confirmations[event.confirms] = event
+                self._extend_spans(event)
                 self.evaluations.append(event)
             case Failure():
                 self.failures.append(event)
@@ -61,6 +76,14 @@ class History:
             case Baseline():
                 self.baseline = None if event.result_id is None else self.by_id.get(event.result_id)
         self.events.append(event)
+
+    def _extend_spans(self, evaluation: Evaluation) -> None:
+        step = evaluation.step
+        for is_note, texts in ((False, evaluation.warnings), (True, evaluation.notes)):
+            for key, text in {(topic(text), is_note): text for text in texts}.items():
+                old = self.findings.get(key) or Span(text, is_note, evaluation, step, step, 0)
+                first, last = min(old.first_step, step), max(old.last_step, step)
+                self.findings[key] = Span(text, is_note, evaluation, first, last, old.count + 1)
 
     def _rank(self, evaluation: Evaluation) -> None:
         ranking = next((each for each in self._rankings if each.settings == evaluation.settings), None)
@@ -78,7 +101,7 @@ class History:
         current = [r for r in self._rankings if all(r.settings.get(k) == v for k, v in declared.items())]
         return self.by_id[max(current, key=lambda r: r.last_id).order[0][1]] if current else None
 
-    def segment_for(self, step: int, settings: Mapping[str, Any]) -> int:
+    def segment_for(self, step: int, settings: Mapping[str, object]) -> int:
         """A curve breaks where the steps start over or the settings change."""
         if (latest := self.latest) is None:
             return 0

@@ -1,45 +1,51 @@
-"""Writes a run: to its folder first, if it has one, and then to the history that readers see."""
-
-from __future__ import annotations
+"""Writes a run: to its folder first, if it has one, then to its history, and then to its subscribers."""
 
 import sqlite3
 import threading
 import weakref
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Self
 
-from rleval_nb.errors import EvaluationError, StoreError
-from rleval_nb.records import Evaluation, Event, Opening, Pin
+from rleval_nb.errors import EvaluationError, StoreError, message_of, traceback_of
+from rleval_nb.findings import Finding
+from rleval_nb.records import Evaluation, Event, Notice, Opening, Pin, Status, StoredEvent, Takeover
 from rleval_nb.run.history import History
-from rleval_nb.run.shelf import Shelf
+from rleval_nb.run.snapshots import KeptSnapshots
 from rleval_nb.run.store import DATABASE, Store
 
-if TYPE_CHECKING:
-    from rleval_nb.snapshot.snapshot import Snapshot
-
-_writers: weakref.WeakValueDictionary[Path, Journal] = weakref.WeakValueDictionary()
+_writers: "weakref.WeakValueDictionary[Path, Journal]" = weakref.WeakValueDictionary()
 
 
 class Journal:
-    """A failing folder never stops it: events wait in memory, and each later one tries again."""
+    """A failing folder never stops it: events wait in memory, and each later one tries again.
 
-    def __init__(self, store: Store | None, keep_best: int | None) -> None:
+    Views, loggers and callbacks all follow it in one way::
+
+        journal.subscribe(lambda event: isinstance(event, Evaluation) and print(event.mean), "The printer")
+    """
+
+    def __init__(self, store: Store | None, keep_best: int | None, mute: frozenset[str] = frozenset()) -> None:
         self.history = History()
         self.folder = store and store.folder
-        self.problem: str | None = None  # why events are in memory only
-        self.listeners: list[Callable[[], None]] = []
-        self.on_handover: Callable[[], None] = lambda: None
+        self.mute = mute
+        self.status = Status()
+        self.notices: deque[Notice] = deque(maxlen=5)  # the latest, for a view that opens later
+        self.problem: Notice | None = None  # why events are in memory only
+        self._told: Notice | None = None
+        self._subscribers: dict[Callable[[Event], object], str] = {}
         self._store = store
         self._keep_best = keep_best  # None for a reader
-        self._shelf = Shelf(store)
-        self._unsaved: list[Event] = []
+        self._snapshots = KeptSnapshots(store)
+        self._unsaved: list[StoredEvent] = []
         self._opening: Opening | None = None
         self._lock = threading.RLock()
 
     @classmethod
-    def for_reading(cls, folder: Path) -> Journal:
+    def for_reading(cls, folder: Path) -> Self:
         store = Store(folder.parent if folder.name == DATABASE else folder)
         if not store.exists:
             raise FileNotFoundError(f"There is no run in {folder}. Pass a folder that was given as run_dir.")
@@ -48,14 +54,18 @@ class Journal:
         return journal
 
     @classmethod
-    def for_writing(cls, folder: Path | None, keep_best: int, opening: Callable[[str | None], Opening]) -> Journal:
+    def for_writing(
+        cls, folder: Path | None, opening: Callable[[str | None], Opening], *, keep_best: int, mute: frozenset[str]
+    ) -> Self:
+        """``opening`` gets the name that the run has so far."""
         store = None if folder is None else Store(folder)
-        journal = cls(store, keep_best)
+        journal = cls(store, keep_best, mute)
         if store is not None:
             if store.folder.is_file():
                 raise StoreError(f"run_dir must be a folder, and {folder} is a file.")
             if (earlier := _writers.get(store.folder)) is not None:
-                earlier._hand_over()
+                earlier.publish(Takeover())
+                earlier._detach(f"a newer evaluator has taken over {store.folder}")
             if store.exists:  # before the lock file, so that a store that we refuse stays untouched
                 journal._catch_up()
             journal._try(journal._become_writer, may_refuse=True)
@@ -69,28 +79,66 @@ class Journal:
     def is_reader(self) -> bool:
         return self._keep_best is None
 
-    def _hand_over(self) -> None:
-        self.on_handover()
-        self._detach(f"a newer evaluator has taken over {self.folder}")
+    def subscribe(self, subscriber: Callable[[Event], object], name: str) -> None:
+        """Gives ``subscriber`` each later event, on the thread that caused it. What it raises becomes a notice."""
+        self._subscribers[subscriber] = name
+        if self.problem is not None:
+            subscriber(self.problem)
+
+    def unsubscribe(self, subscriber: Callable[[Event], object]) -> None:
+        self._subscribers.pop(subscriber, None)
+
+    def publish(self, event: Event) -> None:
+        """Tells the subscribers, and stores nothing."""
+        if isinstance(event, Notice) and event.finding.code in self.mute:
+            return
+        if isinstance(event, Status):
+            self.status = event
+        for subscriber, name in self._subscribers.copy().items():
+            try:
+                subscriber(event)
+            except (Exception, SystemExit) as error:
+                kept = f" The result at step {event.step:,} is kept." if isinstance(event, Evaluation) else ""
+                self._report_error("callback-failed", f"{name} raised {message_of(error)}.{kept}", error)
+
+    def report(self, finding: Finding, traceback: str = "") -> None:
+        """Where trouble ends that no caller is waiting to catch: on the dashboard, and in a warning."""
+        notice = Notice(finding, traceback)
+        if finding.code not in self.mute and notice not in self.notices.copy():
+            self.notices.append(notice)
+        self.publish(notice)
+
+    def _report_error(self, code: str, text: str, error: BaseException) -> None:
+        # Only once, because telling a broken view would break it again.
+        if code not in self.mute and all(notice.finding.text != text for notice in self.notices.copy()):
+            self.report(Finding(code, text), traceback_of(error))
+
+    @contextmanager
+    def reporting(self, work: str) -> Iterator[None]:
+        """Reports what the block raises, which would otherwise end a thread or land in somebody's cell."""
+        try:
+            yield
+        except Exception as error:
+            self._report_error("background-error", f"{work} raised {message_of(error)}.", error)
 
     def _detach(self, reason: str) -> None:
         with self._lock:
             if self._store is not None:
                 self._store.unlock()
             unsaved = [event.id for event in self._unsaved if isinstance(event, Evaluation)]
-            self._shelf.foreign_from = min(unsaved, default=self.history.next_id)
+            self._snapshots.foreign_from = min(unsaved, default=self.history.next_id)
             self._store, self._unsaved = None, []
-            self.problem = f"New results are kept in memory only: {reason}."
+            self.problem = Notice(Finding("store-failed", f"New results are kept in memory only: {reason}."))
 
-    def _catch_up(self) -> bool:
+    def _catch_up(self) -> list[StoredEvent]:
         assert self._store is not None
         events = self._store.read_new()
         if events and self._unsaved:
             self._detach(f"another evaluator has written to {self.folder} meanwhile")
-            return False
+            return []
         for event in events:
             self.history.add(event)
-        return bool(events)
+        return events
 
     def _become_writer(self) -> None:
         if self._store is not None and not self._store.is_locked:
@@ -106,88 +154,79 @@ class Journal:
                 raise
             if self._store is not None and not self._store.exists:
                 self._store.unlock()  # so that the next attempt creates it
-            self.problem = (
-                f"Could not write to {self.folder} ({error}). Results are kept in memory, and are stored as soon "
-                "as that works again."
-            )
+            cure = "Results are kept in memory, and are stored as soon as that works again."
+            self.problem = Notice(Finding("store-failed", f"Could not write to {self.folder} ({error}). {cure}"))
 
     def _save(self) -> None:
         if self._store is not None and self._store.is_locked:
             # Snapshots first, so that a result is never stored without its weights. If they do not
             # fit, the far smaller results still may.
             try:
-                self._shelf.save()
+                self._snapshots.save()
             finally:
                 self._store.append(self._unsaved)
                 self._unsaved = []
             self.problem = None
 
-    def _record(self, event: Event) -> None:
+    def _record(self, event: StoredEvent) -> None:
         if self._store is not None:
             self._unsaved.append(event)
             self._try(self._save)
         self.history.add(event)
 
-    def _notify(self) -> None:
-        for listener in list(self.listeners):
-            listener()
+    def _announce(self, event: StoredEvent) -> None:
+        self.publish(event)
+        told, self._told = self._told, self.problem
+        if self._told is not None and self._told != told:
+            self.publish(self._told)
 
     def refresh(self) -> None:
         """Reads what the writer has stored since."""
         with self._lock:
-            if self.is_reader and self._catch_up():
-                self._notify()
+            for event in self._catch_up() if self.is_reader else ():
+                self.publish(event)
 
-    def add(self, event: Event) -> None:
+    def add(self, event: StoredEvent) -> None:
         with self._lock:
             if self.is_reader:
                 self.history.add(event)  # a baseline, which lasts as long as this reader
             else:
                 self._try(self._become_writer)
                 self._record(event)
-        self._notify()
+        self._announce(event)
 
-    def add_evaluation(self, draft: Evaluation, snapshot: Snapshot | None) -> Evaluation:
-        """Gives the evaluation its id and segment."""
+    def add_evaluation(self, draft: Evaluation, snapshot: object = None, content: bytes | None = None) -> Evaluation:
+        """Gives the evaluation its id and segment. ``content`` is the snapshot as a file."""
         assert self._keep_best is not None
         with self._lock:
             self._try(self._become_writer)
-            history, warnings = self.history, draft.warnings
+            history = self.history
             segment = history.segment_for(draft.step, draft.settings)
             if draft.confirms is not None:
                 segment = history.by_id[draft.confirms].segment
-            if snapshot is not None and (left_out := self._shelf.put(history.next_id, snapshot, bool(self._store))):
-                warnings += (
-                    f"The extra state of {', '.join(left_out)} is neither tensors nor JSON, so it stays in memory "
-                    "and the stored snapshot lacks it.",
-                )
-            evaluation = replace(draft, id=history.next_id, segment=segment, warnings=warnings)
+            if snapshot is not None:
+                self._snapshots.put(history.next_id, snapshot, content)
+            evaluation = replace(draft, id=history.next_id, segment=segment)
             self._record(evaluation)
-            self._shelf.keep_only(history.kept_ids(self._keep_best), on_disk=self.problem is None)
-        self._notify()
+            with self.reporting("Deleting an old snapshot"):
+                self._snapshots.keep_only(history.kept_ids(self._keep_best), on_disk=self.problem is None)
+        self._announce(evaluation)
         return evaluation
 
-    def has_snapshot(self, evaluation: Evaluation) -> bool:
-        return self._shelf.has(evaluation.confirms or evaluation.id)
-
-    def snapshot(self, evaluation: Evaluation) -> Snapshot:
-        if (snapshot := self._shelf.get(evaluation.confirms or evaluation.id)) is None:
-            raise self._not_kept(evaluation)
+    def snapshot(self, evaluation: Evaluation) -> object:
+        """The snapshot behind an evaluation, or the path of its file."""
+        if (snapshot := self._snapshots.get(evaluation.confirms or evaluation.id)) is None:
+            raise EvaluationError(
+                f"The snapshot of result {evaluation.id} (step {evaluation.step:,}) was not kept. Only the best, the "
+                "latest and pinned ones are: raise keep_best, or call run.pin(result) in time."
+            )
         return snapshot
-
-    @staticmethod
-    def _not_kept(evaluation: Evaluation) -> EvaluationError:
-        return EvaluationError(
-            f"The snapshot of result {evaluation.id} (step {evaluation.step:,}) was not kept. Only the best, the "
-            "latest and pinned ones are: raise keep_best, or call run.pin(result) in time."
-        )
 
     def pin(self, evaluation: Evaluation) -> None:
         if self.is_reader:
             raise StoreError("A run from load_run is read-only. Pin through an Evaluator with this run_dir.")
         with self._lock:
-            if not self.has_snapshot(evaluation):
-                raise self._not_kept(evaluation)
+            self.snapshot(evaluation)
             self.add(Pin(evaluation.confirms or evaluation.id))
 
     def release(self) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 import filelock
 
 from rleval_nb.errors import StoreError
-from rleval_nb.records import Event
+from rleval_nb.records import StoredEvent
 from rleval_nb.run import codec
 
 FORMAT_VERSION = 1
@@ -97,7 +97,7 @@ class Store:
             f"The run in {self.folder} is damaged: {reason}. Restore it from a backup, or use another folder."
         )
 
-    def read_new(self) -> list[Event]:
+    def read_new(self) -> list[StoredEvent]:
         """The events that were stored since the last call."""
         try:
             with closing(self._connect()) as connection:
@@ -148,7 +148,7 @@ class Store:
             self._lock.release()
             self._lock = None
 
-    def append(self, events: Sequence[Event]) -> None:
+    def append(self, events: Sequence[StoredEvent]) -> None:
         """Stores all of the events durably, or none."""
         rows = [(p, *row, _checksum(*row)) for p, row in enumerate(map(codec.encode, events), self._position + 1)]
         with closing(self._connect()) as connection, connection:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 from tensordict import TensorDictBase
 from torch import nn
@@ -12,12 +12,13 @@ from torchrl.envs import Compose, Transform
 from rleval_nb.adapters import envs
 from rleval_nb.adapters.normalizers import kind_of
 from rleval_nb.errors import EvaluationError
-from rleval_nb.records import Finding
+from rleval_nb.findings import Finding
 from rleval_nb.snapshot import weights as module_state
 from rleval_nb.snapshot.snapshot import Contents, Snapshot, by_model
 from rleval_nb.snapshot.statistics import Statistics, TrainingStatistics, read_env, read_layer
 from rleval_nb.snapshot.weights import Weights
 
+WeightsLike: TypeAlias = nn.Module | TensorDictBase | Mapping[str, object] | Snapshot
 _WEIGHT_TYPES = (nn.Module, TensorDictBase, Mapping, Snapshot)
 
 
@@ -90,17 +91,26 @@ def _capture_other(model_id: str, value: Any) -> tuple[list[Statistics], dict[st
 
 
 class Sources:
-    """The live policy and training env, which are only ever read, and the weights given last."""
+    """The live policy and training env, which are only ever read, and the weights and the step given last."""
 
     def __init__(self, policy: Any, train_env: Any) -> None:
         self.policy = policy if isinstance(policy, nn.Module) else None
         self._from_factory = policy is None
         self.training = None if train_env is None else TrainingStatistics(train_env)
+        self.step: int | None = None
         self._last_policy: nn.Module | Weights | None = None
         self._last_others: dict[str, tuple[list[Statistics], dict[str, Weights]]] = {}
 
     def is_training_env(self, env: Any) -> bool:
         return self.training is not None and self.training.is_part_of(env)
+
+    def needs_training_thread(self, given: Given) -> bool:
+        """Whether no other thread can capture ``given`` whole."""
+        return self.training is not None and self.training.needs_training_thread
+
+    def step_for(self, given: Given) -> int | None:
+        own = given.policy.step if isinstance(given.policy, Snapshot) else None
+        return self.step if own is None else own
 
     def live_module(self, given: Given) -> nn.Module | None:
         """The module that capturing ``given`` would read."""
@@ -124,8 +134,9 @@ class Sources:
                 names = ", ".join(f"'{name or 'policy'}'" for name in lacking)
                 findings.append(
                     Finding(
+                        "missing-extra-state",
                         f"The weights lack the extra state of {names}, so it was taken from `policy`. "
-                        "Pass the module itself, or its state_dict(), to carry it."
+                        "Pass the module itself, or its state_dict(), to carry it.",
                     )
                 )
                 copied = replace(copied, extra_state={**copied.extra_state, **lacking})
@@ -159,14 +170,14 @@ class Sources:
                 last = self._last_others
                 if stale := sorted(key for key in last if not any(map(key.startswith, others))):
                     text = f"{stale} kept the values of an earlier request. Pass them each time, or pass train_env=."
-                    contents = replace(contents, findings=(*contents.findings, Finding(text)))
+                    contents = replace(contents, findings=(*contents.findings, Finding("stale-weights-dict", text)))
                 others = {**{key: last[key] for key in stale}, **others}
             elif not others and (names := self.training.uncaptured()):
                 text = (
                     f"train_env has state in {', '.join(names)}, which is not a known normaliser and is not captured. "
                     "If the policy depends on it, pass it in weights_dict and freeze it in the evaluation env."
                 )
-                contents = replace(contents, findings=(*contents.findings, Finding(text)))
+                contents = replace(contents, findings=(*contents.findings, Finding("uncaptured-transform", text)))
         if others:
             statistics = [each for found, _ in others.values() for each in found]
             states = {key: state for _, found in others.values() for key, state in found.items()}

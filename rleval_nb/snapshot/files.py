@@ -1,7 +1,7 @@
 """Snapshots as safetensors: arrays as tensors, and the structure around them as JSON metadata."""
 
 import json
-from dataclasses import asdict, fields
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,8 @@ import safetensors.torch
 import torch
 from tensordict import TensorDict, TensorDictBase
 
-from rleval_nb.errors import StoreError, message_of
-from rleval_nb.records import Finding
+from rleval_nb.errors import EvaluationError, StoreError, message_of
+from rleval_nb.findings import Finding
 from rleval_nb.snapshot.snapshot import Contents, Snapshot
 from rleval_nb.snapshot.statistics import Statistics
 from rleval_nb.snapshot.weights import Weights
@@ -63,8 +63,8 @@ class _Encoder:
         }
 
 
-def to_bytes(snapshot: Snapshot) -> tuple[bytes, list[str]]:
-    """The file's content, and the extra state that had to be left out."""
+def to_bytes(snapshot: Snapshot) -> tuple[bytes, list[Finding]]:
+    """The file's content, and a warning if extra state had to be left out."""
     contents, encoder = snapshot._contents, _Encoder()
     structure = {
         "step": snapshot.step,
@@ -75,10 +75,15 @@ def to_bytes(snapshot: Snapshot) -> tuple[bytes, list[str]]:
             for each in contents.statistics
         ],
         "sources": dict(contents.sources),
-        "findings": [asdict(finding) for finding in contents.findings],
+        "findings": [{"text": str(finding), "quiet": finding.is_note} for finding in contents.findings],
         "left_out": encoder.left_out,
     }
-    return safetensors.torch.save(encoder.tensors, {_METADATA: json.dumps(structure)}), encoder.left_out
+    text = (
+        f"The extra state of {', '.join(encoder.left_out)} is neither tensors nor JSON, so it stays in memory "
+        "and the stored snapshot lacks it."
+    )
+    content = safetensors.torch.save(encoder.tensors, {_METADATA: json.dumps(structure)})
+    return content, [Finding("unstored-state", text)] if encoder.left_out else []
 
 
 def _decode(value: Any, file: Any) -> Any:
@@ -110,8 +115,15 @@ def read(path: Path) -> tuple[Snapshot, list[str]]:
                 statistics=tuple(Statistics(**_decode(each, file)) for each in structure["statistics"]),
                 states={key: _decode_weights(state, file) for key, state in structure["states"].items()},
                 sources=structure["sources"],
-                findings=tuple(Finding(**finding) for finding in structure["findings"]),
+                findings=tuple(Finding.parse(each["text"], each["quiet"]) for each in structure["findings"]),
             )
             return Snapshot(contents, structure["step"]), list(structure["left_out"])
+    except FileNotFoundError:  # the writer has just deleted it
+        raise EvaluationError(f"The snapshot {path} was not kept. Raise keep_best, or pin results in time.") from None
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError, AttributeError) as error:
         raise StoreError(f"The snapshot {path} is damaged ({message_of(error)}). Restore it from a backup.") from error
+
+
+def opened(kept: object) -> Snapshot:
+    """What a run has kept: a snapshot, or the path of its file."""
+    return kept if isinstance(kept, Snapshot) else read(Path(str(kept)))[0]

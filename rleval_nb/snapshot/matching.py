@@ -8,7 +8,8 @@ import numpy as np
 
 from rleval_nb.adapters.normalizers import KINDS
 from rleval_nb.errors import EvaluationError
-from rleval_nb.records import Finding, Key, is_reward, key_label
+from rleval_nb.findings import Finding
+from rleval_nb.records import Key, is_reward, key_label
 from rleval_nb.snapshot.statistics import Statistics, pool_leading
 from rleval_nb.snapshot.weights import Weights
 
@@ -75,9 +76,10 @@ def _from_state(slot: Statistics, state: Weights, training: Statistics | None, m
         settings = ", ".join(f"{name}={value:g}" for name, value in config.items())
         match.findings.append(
             Finding(
+                "state-dict-settings",
                 f"weights_dict['{slot.model_id}'] is a state dict, which lacks the normaliser's settings, so the "
                 f"evaluation env's were used ({settings}). Pass the normaliser itself to carry training's.",
-                quiet=True,
+                is_note=True,
             )
         )
     return replace(slot, raw=raw, config=config, source="weights_dict", frozen=False, pooled=1)
@@ -98,8 +100,9 @@ def _own(slot: Statistics, has_training: bool, unreached: str | None, match: Mat
     if slot.count is not None or has_training:
         match.findings.append(
             Finding(
+                "own-statistics",
                 f"The {slot.label} got no statistics from training, so the evaluation env's own were used. "
-                f"They need not belong to these weights. Pass train_env=, or {_cure(slot)}."
+                f"They need not belong to these weights. Pass train_env=, or {_cure(slot)}.",
             )
         )
     return slot
@@ -196,8 +199,9 @@ def match_statistics(
         if applied.pooled > 1:
             match.findings.append(
                 Finding(
+                    "pooled-statistics",
                     f"The {applied.label} keeps separate statistics for {applied.pooled} training envs. They were "
-                    "pooled. To keep one set, put one normaliser around the batch, with reduce_batch_dims=True."
+                    "pooled. To keep one set, put one normaliser around the batch, with reduce_batch_dims=True.",
                 )
             )
     if unreached and not any(
@@ -205,8 +209,9 @@ def match_statistics(
     ):
         match.findings.append(
             Finding(
+                "unreachable-workers",
                 f"The workers of train_env cannot be reached: {unreached}. If they hold a normaliser, it was not "
-                "applied: pass it in weights_dict."
+                "applied: pass it in weights_dict.",
             )
         )
     return match

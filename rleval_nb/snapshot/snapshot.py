@@ -1,8 +1,8 @@
 """Weights and normaliser statistics from one instant."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,8 @@ from torch import nn
 from rleval_nb.adapters import envs
 from rleval_nb.adapters.normalizers import kind_of
 from rleval_nb.errors import EvaluationError
-from rleval_nb.records import Finding, Key
+from rleval_nb.findings import Finding
+from rleval_nb.records import Key
 from rleval_nb.snapshot.matching import match_statistics
 from rleval_nb.snapshot.statistics import Statistics, TrainingStatistics, read_env
 from rleval_nb.snapshot.weights import Weights, check_fit, load_weights
@@ -27,6 +28,13 @@ class Contents:
     sources: Mapping[str, str] = field(default_factory=dict)
     unreached: str | None = None
     findings: tuple[Finding, ...] = ()
+
+    def as_applied(self, applied: Sequence[Statistics]) -> "Contents":
+        """With exactly the statistics that an evaluation applied, addressed by key to fit any env."""
+        constant = ("evaluation env", None)
+        statistics = tuple(replace(each, addressed=False) for each in applied if (each.source, each.count) != constant)
+        covered = {each.model_id for each in applied}
+        return replace(self, statistics=statistics, states={k: v for k, v in self.states.items() if k not in covered})
 
 
 def by_model(statistics: Iterable[Statistics]) -> dict[str, dict[Key, Statistics]]:
@@ -113,8 +121,3 @@ class Snapshot:
         contents = self._contents
         tensors = len(contents.policy.tensors) if contents.policy else 0
         return f"Snapshot(step={self.step}, tensors={tensors}, normalised keys={len(contents.statistics)})"
-
-    def _to_bytes(self) -> tuple[bytes, list[str]]:
-        from rleval_nb.snapshot.files import to_bytes
-
-        return to_bytes(self)

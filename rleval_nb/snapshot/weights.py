@@ -15,7 +15,7 @@ from torch.nn.parameter import is_lazy
 
 from rleval_nb.adapters import torch_draws, torch_internals
 from rleval_nb.errors import EvaluationError
-from rleval_nb.records import Finding
+from rleval_nb.findings import Finding
 from rleval_nb.snapshot.references import is_library
 
 # What state dicts and TorchRL's WeightStrategy call a module's extra state.
@@ -134,7 +134,9 @@ def adopt_attributes(own: Mapping[str, Any], offered: Mapping[str, Any]) -> tupl
         f"The weights have other values for {_listed(differing)}, and the evaluator's policy kept its own. "
         "If they are learnt or scheduled, register them as buffers."
     )
-    return {**own, **{name: v for name, v in offered.items() if is_array(v)}}, [Finding(text)] * bool(differing)
+    return {**own, **{name: v for name, v in offered.items() if is_array(v)}}, [
+        Finding("uncaptured-attribute", text)
+    ] * bool(differing)
 
 
 def _flatten(container: Any, prefix: str, into: Weights) -> None:

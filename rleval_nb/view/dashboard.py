@@ -7,7 +7,8 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
+from concurrent.futures import Future
+from functools import partial
 from typing import Any, ClassVar
 
 import anywidget
@@ -15,13 +16,13 @@ import ipywidgets
 import traitlets
 
 from rleval_nb.errors import EvaluationError, StoreError, message_of, traceback_of
-from rleval_nb.records import Baseline
+from rleval_nb.records import Baseline, Event, Recording
 from rleval_nb.run.journal import Journal
 from rleval_nb.view import assets, kernel
-from rleval_nb.view.activity import Activity, Commands
+from rleval_nb.view.commands import Commands
 from rleval_nb.view.feed import Feed, replay_entry
-from rleval_nb.view.pump import Pump
 from rleval_nb.view.report import render
+from rleval_nb.view.throttle import Throttle
 
 _UPDATE_SECONDS = 0.1  # Jupyter drops output that comes too fast
 _FOLLOW_SECONDS = 1.0
@@ -58,30 +59,31 @@ class Dashboard(anywidget.AnyWidget):
     _history = traitlets.Unicode().tag(sync=True)  # filled in by get_state
     _update = traitlets.Unicode().tag(sync=True)
 
-    def __init__(
-        self, journal: Journal, activity: Activity, commands: Callable[[], Commands | None], show: Callable[[], None]
-    ) -> None:
-        self._journal, self._activity, self._commands = journal, activity, commands
+    def __init__(self, journal: Journal, commands: Callable[[], Commands | None], show: Callable[[], None]) -> None:
+        self._journal, self._commands = journal, commands
         self._show = weakref.WeakMethod(show)
         self._feed = Feed(journal.history)
         self._lock = threading.RLock()
         self._number = 0
-        self._status: dict[str, Any] = {}
+        self._status: dict[str, object] = {}
         self._seen: deque[str] = deque(maxlen=10_000)
-        self._received: deque[dict[str, Any]] = deque()
-        self._pump = Pump(self._work, _FOLLOW_SECONDS / 4 if journal.is_reader else _UPDATE_SECONDS)
+        self._chores: deque[Callable[[], None]] = deque()  # for the dashboard's own thread
+        self._throttle = Throttle(self._work, _FOLLOW_SECONDS / 4 if journal.is_reader else _UPDATE_SECONDS)
         self._next_refresh = 0.0
+        self.is_shown = False  # whether a page has drawn it
         self.pages = 0  # how often a page has asked for the whole state
         super().__init__(_plotly_model=_Plotly.shared().model_id)
         self._comm_id = self.model_id
         self.on_msg(lambda _widget, content, _buffers: self._receive(content))
         if (live := commands()) is None or live.kernel_hook:
             kernel.listen(self._comm_id, self._receive)
-        journal.listeners.append(self._pump.wake)
-        activity.listeners.append(self._pump.wake)
-        self._pump.wake()
+        journal.subscribe(self._on_event, "The dashboard")
+        self._throttle.wake()
 
-    def get_state(self, key: Any = None, drop_defaults: bool = False) -> dict[str, Any]:
+    def _on_event(self, _event: Event) -> None:
+        self._throttle.wake()
+
+    def get_state(self, key: str | None = None, drop_defaults: bool = False) -> dict[str, Any]:
         state: dict[str, Any] = super().get_state(key, drop_defaults)
         if key is None:  # a new or reloaded page, which needs the whole history
             with self._lock:
@@ -94,28 +96,24 @@ class Dashboard(anywidget.AnyWidget):
         if show := self._show():
             show()
 
-    def _current_status(self) -> dict[str, Any]:
-        commands, progress = self._commands(), self._activity.progress
-        pending = commands is not None and commands.pending
+    def _current_status(self) -> dict[str, object]:
+        commands, journal, now = self._commands(), self._journal, self._journal.status
         oldest_click = next(iter(commands.clicks.copy()), None) if commands else None
-        notices = [{"message": message, "traceback": trace} for message, trace in self._activity.notices.copy()]
-        if self._journal.problem:
-            notices.append({"message": self._journal.problem, "traceback": ""})
-        state = "following" if self._journal.is_reader else "ended" if commands is None else "idle"
-        status: dict[str, Any] = {
-            "state": (progress.activity if progress else "evaluating") if pending else state,
+        notices = [each for each in (*journal.notices.copy(), journal.problem) if each]
+        status: dict[str, object] = {
+            "state": "following" if journal.is_reader else "ended" if commands is None else now.activity,
             "canEvaluate": commands is not None,
-            "queued": commands.waiting if commands else 0,
+            "queued": now.waiting,
             "clickWaits": oldest_click is not None and time.monotonic() - oldest_click > _WAITING_SECONDS,
-            "notices": notices,
+            "notices": [{"message": str(each.finding), "traceback": each.traceback} for each in notices],
             "received": list(self._seen)[-8:],
         }
-        if progress is not None and pending:
-            episodes = progress.episodes[-_LIVE_EPISODES:] if progress.activity == "evaluating" else []
+        if now.total and commands is not None:
+            episodes = now.episodes[-_LIVE_EPISODES:] if now.activity == "evaluating" else []
             status["progress"] = {
-                "step": progress.step,
-                "done": len(progress.episodes),
-                "total": progress.total,
+                "step": now.step,
+                "done": len(now.episodes),
+                "total": now.total,
                 "returns": [float(f"{total:.6g}") for total, _ in episodes],
                 "lengths": [length for _, length in episodes],
             }
@@ -130,19 +128,27 @@ class Dashboard(anywidget.AnyWidget):
                 self._status = status
                 self._update = _as_json({**update, "number": self._number, "status": status})
 
-    def _receive(self, command: Any) -> None:
+    def _receive(self, command: object) -> None:
         """Runs on whichever thread saw the message, perhaps twice for one click."""
         if not isinstance(command, dict) or "rleval_command" not in command or command.get("id") in self._seen:
             return
         self._seen.append(str(command.get("id")))
         commands, name = self._commands(), command["rleval_command"]
-        if commands is not None and name == "evaluate":
-            commands.click()
-        elif commands is not None and name == "cancel":
-            commands.cancel()
-        else:
-            self._received.append(command)
-        self._pump.wake()
+        self.is_shown = True
+        with self._journal.reporting("A click"):
+            if commands is not None and name == "evaluate":
+                commands.click()
+            elif commands is not None and name == "cancel":
+                commands.cancel()
+            else:
+                self._chores.append(partial(self._answer, command))
+        self._throttle.wake()
+
+    def _answer(self, command: dict[str, Any]) -> None:
+        try:
+            self._obey(command)
+        except Exception as error:
+            self._reply_with_error(command, error)
 
     def _obey(self, command: dict[str, Any]) -> None:
         name, commands, history = command["rleval_command"], self._commands(), self._journal.history
@@ -162,45 +168,44 @@ class Dashboard(anywidget.AnyWidget):
             elif commands is None:
                 raise EvaluationError("This episode has no stored replay. Making one needs a live evaluator.")
             else:
-                commands.replay(*address)
+                commands.replay(*address).add_done_callback(partial(self._after_replay, command))
+
+    def _after_replay(self, command: dict[str, Any], future: Future[Recording]) -> None:
+        """One that worked arrives with the run's events."""
+        error = EvaluationError("It was cancelled.") if future.cancelled() else future.exception()
+        if error is not None:
+            self._chores.append(partial(self._reply_with_error, command, error))
+            self._throttle.wake()
+
+    def _reply_with_error(self, command: dict[str, Any], error: BaseException) -> None:
+        expected = isinstance(error, EvaluationError | StoreError | ImportError)
+        message, trace = (str(error), "") if expected else (message_of(error), traceback_of(error))
+        self.send({"reply": command.get("id"), "kind": "error", "message": message, "traceback": trace})
 
     def _work(self) -> bool:
         if self.comm is None:
             return False
-        while self._received:
-            command = self._received.popleft()
-            try:
-                self._obey(command)
-            except Exception as error:
-                expected = isinstance(error, EvaluationError | StoreError | ImportError)
-                message, trace = (str(error), "") if expected else (message_of(error), traceback_of(error))
-                with suppress(Exception):
-                    self.send({"reply": command.get("id"), "kind": "error", "message": message, "traceback": trace})
         commands = self._commands()
-        try:
+        with self._journal.reporting("The dashboard"):
+            while self._chores:
+                self._chores.popleft()()
             if commands is not None and commands.clicks:
                 commands.serve_clicks_aside()
             if self._journal.is_reader and time.monotonic() >= self._next_refresh:
                 self._next_refresh = time.monotonic() + _FOLLOW_SECONDS
                 self._journal.refresh()
+        with self._journal.reporting("Updating the dashboard"):
             self._send_update()
-        except Exception as error:  # printing it would land in somebody's cell
-            if not self._activity.notices or self._activity.notices[-1][0] != message_of(error):
-                self._activity.report(message_of(error), traceback_of(error))
-            with suppress(Exception):
-                self._send_update()
-        return self._journal.is_reader or bool(commands and commands.clicks)
+        return self._journal.is_reader or bool(self._chores or (commands and commands.clicks))
 
     def settle(self) -> None:
         """Sends what is due, and leaves no thread behind."""
-        self._pump.drain()
+        self._throttle.drain()
 
     def close(self) -> None:
         if self.comm is not None:
             kernel.stop_listening(self._comm_id)
-            for listeners in (self._journal.listeners, self._activity.listeners):
-                with suppress(ValueError):
-                    listeners.remove(self._pump.wake)
-            self._pump.drain()
+            self._journal.unsubscribe(self._on_event)
+            self._throttle.drain()
             self.layout.close()
         super().close()

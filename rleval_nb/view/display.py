@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from rleval_nb.run.journal import Journal
 from rleval_nb.view import kernel, static_summary, summary
-from rleval_nb.view.activity import Activity, Commands
+from rleval_nb.view.commands import Commands
 
 if TYPE_CHECKING:
     from rleval_nb.view.dashboard import Dashboard
@@ -23,11 +23,16 @@ _for_runs: weakref.WeakValueDictionary[int, Presenter] = weakref.WeakValueDictio
 class Presenter:
     """One widget, and every output that shows it."""
 
-    def __init__(self, journal: Journal, activity: Activity, commands: Callable[[], Commands | None]) -> None:
-        self._journal, self._activity, self._commands = journal, activity, commands
+    def __init__(self, journal: Journal, commands: Callable[[], Commands | None]) -> None:
+        self._journal, self._commands = journal, commands
         self._widget: Dashboard | None = None
         self._outputs: list[tuple[Any, tuple[str, str] | None]] = []  # display handle and cell
         self._fallback_events = 0
+
+    @property
+    def is_displayed(self) -> bool:
+        """In an output of its own, or inside another widget."""
+        return bool(self._outputs) or (self._widget is not None and self._widget.is_shown)
 
     def dashboard(self) -> Dashboard:
         from rleval_nb.view.dashboard import Dashboard
@@ -35,7 +40,7 @@ class Presenter:
         if commands := self._commands():
             commands.attach()
         if self._widget is None or self._widget.comm is None:
-            self._widget = Dashboard(self._journal, self._activity, self._commands, self.display)
+            self._widget = Dashboard(self._journal, self._commands, self.display)
         return self._widget
 
     def _live_bundle(self) -> dict[str, Any]:
@@ -99,6 +104,6 @@ class Presenter:
 
 def display_run(journal: Journal) -> None:
     """The dashboard without the evaluation buttons."""
-    presenter = _for_runs.get(id(journal)) or Presenter(journal, Activity(), lambda: None)
+    presenter = _for_runs.get(id(journal)) or Presenter(journal, lambda: None)
     _for_runs[id(journal)] = presenter
     presenter.display()

@@ -3,7 +3,7 @@
 import base64
 from typing import Any
 
-from rleval_nb.records import Baseline, Evaluation, Event, Failure, Recording
+from rleval_nb.records import Baseline, Evaluation, Failure, Recording, StoredEvent
 from rleval_nb.run.history import History
 from rleval_nb.view import summary
 from rleval_nb.view.figures import PALETTE, Catalogue
@@ -25,7 +25,7 @@ def replay_entry(recording: Recording) -> dict[str, Any]:
         "video": base64.b64encode(recording.video).decode(),
         "rewards": [float(f"{reward:.5g}") for reward in recording.rewards.tolist()],
         "stepsPerSecond": recording.frames_per_second * recording.steps_per_frame,
-        "mismatch": recording.mismatch,
+        "mismatch": recording.mismatch and str(recording.mismatch),
     }
 
 
@@ -37,7 +37,7 @@ class Feed:
         self._catalogue = Catalogue()
         self._figures_sent: Any = None
 
-    def _about(self, events: list[Event], rows: list[dict[str, Any]]) -> dict[str, Any]:
+    def _about(self, events: list[StoredEvent], rows: list[dict[str, Any]]) -> dict[str, Any]:
         history, best = self._history, self._history.best
         update: dict[str, Any] = {
             "rows": rows,
@@ -49,6 +49,7 @@ class Feed:
                 "best": best and best.id,
                 "baseline": history.baseline and history.baseline.id,
                 "axis": summary.axis_name(history),
+                "findings": summary.findings(history),
                 "advice": summary.advice(history),
                 "failures": len(history.failures),
             },

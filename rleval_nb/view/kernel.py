@@ -96,8 +96,7 @@ class Connection:
 
     def _before_cell(self, _info: Any = None) -> None:
         if self._is_open and (callback := self._on_new_cell()):
-            with suppress(Exception):  # it would print into the user's cell
-                callback()
+            callback()
         else:
             self.close()
 

@@ -1,16 +1,13 @@
 """The HTML report: one file, with the dashboard's own views."""
 
-from __future__ import annotations
-
 import base64
 import gzip
 import json
 import os
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rleval_nb import stats
 from rleval_nb.records import Evaluation
@@ -19,11 +16,7 @@ from rleval_nb.view import assets, groups, summary
 from rleval_nb.view.feed import MAX_FAILURES, Feed, failure_entry
 from rleval_nb.view.static_summary import thinned
 
-if TYPE_CHECKING:
-    from rleval_nb.run.run import Run
-
 _TABLE_ROWS = 200
-_EARLIER_WARNINGS = 10
 
 
 def _table_row(evaluation: Evaluation, history: History, best: Evaluation | None) -> dict[str, Any]:
@@ -60,18 +53,14 @@ def _protocols(evaluations: Sequence[Evaluation]) -> list[dict[str, Any]]:
 
 
 def _section(history: History) -> dict[str, Any]:
-    evaluations, latest, best = list(history.evaluations), history.latest, history.best
-    current = dict.fromkeys(text for each in (latest, best) if each for text in each.warnings)
-    earlier = Counter(text for each in evaluations for text in each.warnings if text not in current)
+    evaluations, best = list(history.evaluations), history.best
     listed = {*thinned(evaluations, _TABLE_ROWS), *list(history.confirmations.values()), *filter(None, [best])}
     return {
         "name": history.name,
         "count": summary.count_of(len(evaluations), "evaluation"),
         "tiles": summary.tiles(history, "Final"),
         "unconfirmed": best is not None and best.id not in history.confirmations and len(evaluations) > 1,
-        "warnings": list(current),
-        "earlier": earlier.most_common(_EARLIER_WARNINGS),
-        "notes": latest.notes if latest else (),
+        "findings": summary.findings(history),
         "failures": [failure_entry(each) for each in history.failures[-MAX_FAILURES:]],
         "failure_count": len(history.failures),
         "table": [_table_row(each, history, best) for each in sorted(listed, key=lambda each: each.id)],
@@ -102,15 +91,10 @@ def render(histories: Sequence[History]) -> str:
     )
 
 
-def report(runs: Iterable[Run], path: str | os.PathLike[str]) -> Path:
-    """Writes one report for several runs. Runs with the same name are grouped, as seeds of one setting."""
-    listed: list[Any] = list(runs) if isinstance(runs, Iterable) else [runs]
-    if not listed or not all(hasattr(run, "_history") for run in listed):
-        raise TypeError("report takes a non-empty list of runs, from evaluator.run or load_run(path).")
-    target = Path(path).expanduser()
+def write_report(histories: Sequence[History], target: Path) -> Path:
     if target.is_dir():
         raise IsADirectoryError(f"{target} is a folder. Give the report a file name, such as report.html.")
-    page = render([run._history for run in listed])
+    page = render(histories)
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
     try:

@@ -67,7 +67,7 @@ def bundle(history: History, caption: str) -> dict[str, Any]:
         caption=f"{summary.count_of(len(history.evaluations), 'evaluation')}. {caption}",
         tiles=summary.tiles(history)[:-1],
         curve=curve and base64.b64encode(curve.encode()).decode(),
-        warnings=history.latest.warnings if history.latest else (),
+        warnings=summary.findings(history)["warnings"],
         failures=history.failures[-3:],
     )
     return {"text/html": page, "text/plain": summary.as_text(history), **({"image/svg+xml": curve} if curve else {})}

@@ -1,15 +1,17 @@
 """The headline figures of a run, in words. The dashboard, the report and the fallbacks all use them."""
 
 from collections.abc import Mapping
-from typing import Any, TypedDict
+from typing import TypedDict
 
 from rleval_nb import stats
 from rleval_nb.comparison import Comparison, compare_evaluations
+from rleval_nb.findings import topic
 from rleval_nb.records import Evaluation
-from rleval_nb.run.history import History
+from rleval_nb.run.history import History, Span
 
 BUSY_SHARE = 0.3
 _COST_WINDOW = 6
+_EARLIER_WARNINGS = 10
 
 
 class Tile(TypedDict):
@@ -111,7 +113,26 @@ def tiles(history: History, latest_label: str = "Latest") -> list[Tile]:
     return [*found, _success(latest), _cost(history, latest)]
 
 
-def describe(mapping: Mapping[str, Any]) -> list[tuple[str, str]]:
+def _span_text(span: Span) -> str:
+    unit, first, last = "evaluation" if span.newest.counted else "step", span.first_step, span.last_step
+    steps = f"{unit} {first:,}" if first == last else f"{unit}s {first:,} to {last:,}"
+    return f"At {steps}" + (f", in {span.count:,} results" if span.count > 1 else "")
+
+
+def findings(history: History) -> dict[str, list[tuple[str, str]]]:
+    """Each finding once, with its steps. A warning is "earlier" if neither the latest nor the best has it."""
+    latest, best = history.latest, history.best
+    of_best = {topic(text) for text in best.warnings} if best else set()
+    found: dict[str, list[tuple[str, str]]] = {"warnings": [], "earlier": [], "notes": []}
+    for (name, is_note), span in history.findings.copy().items():
+        if (latest and span.newest.id >= latest.id) or (name in of_best and not is_note):
+            found["notes" if is_note else "warnings"].append((span.text, _span_text(span)))
+        elif not is_note:
+            found["earlier"].append((span.text, _span_text(span)))
+    return {**found, "earlier": found["earlier"][-_EARLIER_WARNINGS:]}
+
+
+def describe(mapping: Mapping[str, object]) -> list[tuple[str, str]]:
     """Settings or provenance as label and text."""
     return [
         (name.replace("_", " "), ", ".join(map(str, value)) if isinstance(value, list) else str(value))

@@ -10,7 +10,7 @@ import cloudpickle
 import torch
 
 from rleval_nb.errors import Cancelled, WorkerError, message_of
-from rleval_nb.rollout.job import Blueprint, Job, OnEpisode, Outcome, merge
+from rleval_nb.rollout.job import Job, OnEpisode, Outcome, WorkerConfig, merge
 from rleval_nb.workers.remote import Message, Startup
 
 # How long a cancelled worker may take to finish its env step before it counts as hung.
@@ -42,9 +42,9 @@ class Transport(Protocol):
     def close(self) -> None: ...
 
 
-def startup_for(blueprint: Blueprint, init_fn: Callable[[], None] | None) -> Startup:
+def startup_for(config: WorkerConfig, init_fn: Callable[[], object] | None) -> Startup:
     try:
-        pickles = cloudpickle.dumps(init_fn), cloudpickle.dumps(blueprint)
+        pickles = cloudpickle.dumps(init_fn), cloudpickle.dumps(config)
     except Exception as error:
         raise TypeError(
             f"The env factory, the policy or init_fn cannot be sent to a worker ({message_of(error)}). "
@@ -89,7 +89,7 @@ class PoolWorker:
         transport, links = self._transport, self._links
         self._await_ready(job, is_cancelled)
         parcel = transport.pack(job, links)
-        size = 1 if job.replay is not None else min(len(links), job.count)
+        size = 1 if job.replay is not None else min(len(links), job.settings.num_trajectories)
         busy: dict[Link, int] = {}
         outcomes: dict[int, Outcome] = {}
         seen: set[int] = set()

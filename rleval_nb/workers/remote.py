@@ -18,7 +18,7 @@ Message = tuple[Any, ...]
 @dataclass(frozen=True)
 class Startup:
     init_fn: bytes
-    blueprint: bytes
+    config: bytes
     torch_threads: int
     default_dtype: str
 
@@ -41,7 +41,7 @@ class Remote:
             if init_fn is None or torch.get_num_threads() > self._startup.torch_threads:
                 torch.set_num_threads(self._startup.torch_threads)  # the count can change the rounding
             torch.set_default_dtype(getattr(torch, self._startup.default_dtype))
-            self._runner = Runner(pickle.loads(self._startup.blueprint), owns_process=True)
+            self._runner = Runner(pickle.loads(self._startup.config), owns_process=True)
             and_then()
         except Exception as error:
             return ("broken", f"The worker could not start: {message_of(error)}", traceback_of(error))

@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 
-from rleval_nb.rollout.job import Blueprint, Job, OnEpisode, Outcome
+from rleval_nb.rollout.job import Job, OnEpisode, Outcome, WorkerConfig
 from rleval_nb.rollout.runner import Runner
 
 
 class ThreadWorker:
     def __init__(
-        self, blueprint: Blueprint, init_fn: Callable[[], None] | None, is_training_env: Callable[[Any], bool]
+        self, config: WorkerConfig, init_fn: Callable[[], object] | None, is_training_env: Callable[[Any], bool]
     ) -> None:
-        self._runner = Runner(blueprint, owns_process=False, is_training_env=is_training_env)
+        self._runner = Runner(config, owns_process=False, is_training_env=is_training_env)
         self._init_fn = init_fn
 
     def start(self) -> None:

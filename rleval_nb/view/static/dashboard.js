@@ -8,36 +8,44 @@ import { Plots } from "./plot.js";
 const TABS = { overview: "Overview", episodes: "Episodes", normalizers: "Normalisers" };
 const STATES = { idle: "Idle", evaluating: "Evaluating", confirming: "Confirming", replaying: "Replaying", following: "Stored run", ended: "View only" };
 
-function message(kind, label, text, traceback) {
-  const content = [h("b", {}, label), " ", text];
+function message(kind, label, text, { traceback, span } = {}) {
+  const content = [h("b", {}, label), " ", text, " ", span && h("small", { class: "rl-muted" }, span)];
   if (!traceback) return h("p", { class: `rl-message rl-${kind}` }, content);
   return h("details", { class: `rl-message rl-${kind}` }, h("summary", {}, content), h("pre", {}, traceback));
 }
 
+// The same element throughout, so that it stays open while its messages change.
+function fold(noun) {
+  const [summary, body] = [h("summary"), h("div")];
+  const element = h("details", { class: "rl-fold" }, summary, body);
+  function update(items, draw, count = items.length) {
+    element.hidden = count < 1;
+    summary.textContent = `${count} ${noun}${count > 1 ? "s" : ""}`;
+    refill(body, items, () => items.map(draw));
+  }
+  return { element, update };
+}
+
 function messagesView(store, commands) {
-  const [trouble, findings] = [h("div", { class: "rl-messages", role: "log" }), h("div", { class: "rl-messages" })];
+  const [trouble, current] = [h("div", { role: "log" }), h("div")];
+  const [older, earlier, quiet] = ["earlier failure", "earlier warning", "note"].map(fold);
+  const failure = (each) => message("failure", `Failed at step ${formatNumber(each.step)}`, each.message, each);
+  const finding = (kind, label) => ([text, span]) => message(kind, label, text, { span });
 
   function update() {
+    const { run, failures, ui } = store;
     const notices = [...store.status.notices, commands.lastError].filter(Boolean);
-    refill(trouble, [store.run.failures, notices], () => {
-      const failures = store.failures.map((each) => message("failure", `Failed at step ${formatNumber(each.step)}`, each.message, each.traceback)).reverse();
-      const older = store.run.failures - 1;
-      return [
-        notices.map((notice) => message("warning", "Warning", notice.message, notice.traceback)),
-        failures[0],
-        older > 0 && h("details", { class: "rl-fold" }, h("summary", {}, `${older} earlier failure${older > 1 ? "s" : ""}`), failures.slice(1)),
-      ];
-    });
-    const { warnings = [], notes = [] } = store.selected?.about ?? {};
-    const label = store.ui.selected == null ? "Warning" : `Warning for #${store.ui.selected}`;
-    refill(findings, [warnings, notes, label, store.run.advice], () => [
-      warnings.map((text) => message("warning", label, text)),
-      store.run.advice && message("note", "Tip", store.run.advice),
-      notes.length > 0 && h("details", { class: "rl-fold" }, h("summary", {}, `${notes.length} note${notes.length > 1 ? "s" : ""}`), notes.map((text) => message("note", "Note", text))),
-    ]);
+    refill(trouble, [run.failures, notices], () => [notices.map((each) => message("warning", "Warning", each.message, each)), failures.slice(-1).map(failure)]);
+    older.update(failures.slice(0, -1).reverse(), failure, run.failures - 1);
+    const own = (kind) => (store.selected?.about[kind] ?? []).map((text) => [text]);
+    const shown = ui.selected == null ? run.findings : { warnings: own("warnings"), notes: own("notes"), earlier: [] };
+    const label = ui.selected == null ? "Warning" : `Warning for #${ui.selected}`;
+    refill(current, [shown.warnings, label, run.advice], () => [shown.warnings.map(finding("warning", label)), run.advice && message("note", "Tip", run.advice)]);
+    earlier.update(shown.earlier, finding("note", "Warning"));
+    quiet.update(shown.notes, finding("note", "Note"));
   }
 
-  return { element: h("div", {}, trouble, findings), update };
+  return { element: h("div", { class: "rl-messages" }, trouble, older.element, current, earlier.element, quiet.element), update };
 }
 
 function headerView(store, commands) {

@@ -101,16 +101,9 @@ export function episodesView(store, plots, commands) {
 
   function play(row, episode) {
     if (commands && !store.replays.has(`${row.id}/${episode}`)) {
-      request = { id: commands.send("replay", { result: row.id, episode }), failures: store.run.failures };
+      request = commands.send("replay", { result: row.id, episode });
     }
     store.choose({ selected: row.id, episode });
-  }
-
-  function trouble() {
-    if (!request) return "Press Replay to try again.";
-    if (store.run.failures > request.failures) return store.failures.at(-1).message;
-    request.started ||= store.status.state === "replaying";
-    return commands.errorOf(request.id) ?? (request.started && store.status.state === "idle" ? "It was cancelled." : null);
   }
 
   function update() {
@@ -122,7 +115,7 @@ export function episodesView(store, plots, commands) {
       episodeTable(store, row, (episode) => play(row, episode), canPlay),
     );
     arrange(pair, [table, plots.element("distribution", { context: { row }, version: row.id })]);
-    replay.update(row, store.ui.episode, trouble());
+    replay.update(row, store.ui.episode, request ? commands.errorOf(request) : "Press Replay to try again.");
     refill(stored, [...store.replays.keys()], () => [
       store.replays.size > 0 && h("span", { class: "rl-muted" }, "Replays:"),
       [...store.replays.values()].map(({ result, episode }) =>

@@ -92,6 +92,7 @@ export default () => {
     async render({ model, el }) {
       const loading = (globalThis.rlevalPlotly ??= loadPlotly(model));
       loading.catch(() => delete globalThis.rlevalPlotly);
+      commands.send("shown");
       return mountDashboard(el, store, commands, await loading);
     },
   };

@@ -1,0 +1,132 @@
+"""What the dashboard's buttons do, above all getting a click a whole snapshot while a cell trains."""
+
+import threading
+import time
+import weakref
+from collections import deque
+from concurrent.futures import Future
+from contextlib import suppress
+
+from torch import nn
+
+from rleval_nb.engine.engine import Engine, Refused
+from rleval_nb.engine.requests import CONFIRMATION_EPISODES, Confirm, Replay, Score
+from rleval_nb.records import Recording
+from rleval_nb.rollout.job import Settings
+from rleval_nb.run.journal import Journal
+from rleval_nb.snapshot.capture import Given, Sources
+from rleval_nb.snapshot.safe_points import SafePoints
+from rleval_nb.view import kernel
+
+# How long the training thread gets to reach a safe point, before another thread tries to read.
+_PATIENCE_SECONDS = 0.15
+
+
+class Buttons:
+    """A click waits here until a snapshot can be taken, and is a request from then on.
+
+    The evaluator owns this. Widgets and hooks hold it weakly.
+    """
+
+    def __init__(
+        self, engine: Engine, journal: Journal, sources: Sources, *, settings: Settings, kernel_hook: bool
+    ) -> None:
+        self._engine, self._journal, self._sources, self._settings = engine, journal, sources, settings
+        self.kernel_hook = kernel_hook
+        self.clicks: deque[float] = deque()
+        self.is_attached = False
+        self._subject: Given | Score = Given()
+        self._serving = threading.Lock()
+        after_step = weakref.WeakMethod(self._after_optimiser_step)
+        self._safe_points = SafePoints(lambda: (method := after_step()) and method())
+        self._kernel: kernel.Connection | None = None
+
+    def attach(self) -> None:
+        """Starts to watch cells and optimisers. Call it on the kernel's main thread."""
+        if not self.is_attached:
+            self.is_attached = True
+            self._kernel = kernel.connect(self._safe_points.stop, weakref.WeakMethod(self._new_cell))
+            if self._kernel is not None and self.kernel_hook:
+                self._safe_points.start()
+                self._new_cell()
+
+    def detach(self) -> None:
+        self.is_attached = False
+        if self._kernel is not None:
+            self._kernel.close()
+            self._kernel = None
+
+    def _live_module(self) -> nn.Module | None:
+        return self._sources.live_module(self._subject) if isinstance(self._subject, Given) else None
+
+    def _new_cell(self) -> None:
+        self.serve_clicks()
+        if self.kernel_hook:
+            with self._journal.reporting("Watching the policy for clicks"):
+                self._safe_points.new_cell(self._live_module())
+
+    def _after_optimiser_step(self) -> None:
+        if self.clicks and threading.current_thread() is threading.main_thread():
+            self.serve_clicks()
+
+    def follow(self, subject: Given | Score) -> None:
+        """Makes a click evaluate what a trigger_eval or a tick just did. Call it on the training thread."""
+        self._subject = subject
+        if self.is_attached:
+            self._safe_points.follow(self._live_module())
+
+    def _capture(self) -> Score:
+        subject = self._subject
+        return Score.of(self._sources, subject, None, self._settings) if isinstance(subject, Given) else subject
+
+    def _submit_click(self, request: Score) -> None:
+        with suppress(IndexError, Refused):  # cancelled meanwhile, or the queue is full and the engine has said so
+            self.clicks.popleft()
+            self._engine.submit(request, "click")
+
+    def serve_clicks(self) -> bool:
+        """Call this where the weights are whole. Returns whether it evaluated the live weights."""
+        if self._kernel is not None:
+            self._kernel.look_for_commands()
+        if not self.clicks or self._engine.on_own_thread:
+            return False
+        with self._serving, self._journal.reporting("A click"):
+            served = bool(self.clicks) and isinstance(self._subject, Given)
+            while self.clicks:
+                self._submit_click(self._capture())
+        return served
+
+    def serve_clicks_aside(self) -> None:
+        """Tries to serve a click from a thread that is not training."""
+        if not self.kernel_hook or not self._serving.acquire(blocking=False):
+            return
+        try:
+            oldest = next(iter(self.clicks.copy()), None)
+            if oldest is None or time.monotonic() - oldest < _PATIENCE_SECONDS:
+                return
+            if isinstance(self._subject, Given) and self._sources.needs_training_thread(self._subject):
+                return
+            if request := self._safe_points.read_aside(self._live_module(), self._capture):
+                self._submit_click(request)
+        except RuntimeError:  # the training thread changed a module while we looked, so the click waits
+            pass
+        finally:
+            self._serving.release()
+
+    def click(self) -> None:
+        self.clicks.append(time.monotonic())
+        if self._kernel is None:
+            self.serve_clicks()
+        else:
+            self._kernel.when_idle(weakref.WeakMethod(self.serve_clicks))
+
+    def cancel(self) -> None:
+        self.clicks.clear()
+        self._engine.cancel()
+
+    def confirm(self) -> None:
+        with suppress(Refused):
+            self._engine.submit(Confirm.of(self._journal, None, self._settings, CONFIRMATION_EPISODES), "click")
+
+    def replay(self, result_id: int, episode: int) -> Future[Recording]:
+        return self._engine.submit(Replay.of(self._journal, self._journal.history.by_id[result_id], episode), "click")

@@ -1,0 +1,148 @@
+"""Turns what the workers sent into an evaluation record."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+
+from rleval_nb.adapters.normalizers import KINDS
+from rleval_nb.diagnosis import diagnose
+from rleval_nb.engine.python_warnings import warnings_as_notes
+from rleval_nb.errors import EvaluationError, message_of
+from rleval_nb.findings import Finding
+from rleval_nb.records import EPISODE, Evaluation, Normalizer, key_label
+from rleval_nb.result import BUILT_IN_METRICS, SUCCESS_RATES
+from rleval_nb.rollout.isolation import Draws
+from rleval_nb.rollout.job import Job, Outcome, WorkerConfig
+
+
+def padded(episodes: Sequence[TensorDictBase]) -> TensorDictBase:
+    """One batch named (episode, time), with TorchRL's mask of the real steps."""
+    longest = max(map(len, episodes))
+    rows = []
+    for index, steps in enumerate(episodes):
+        length = len(steps)
+        # Repeating the last step works for every kind of entry. Tensors are then zeroed.
+        row = steps[torch.arange(longest).clamp_max(length - 1)].clone()
+        for value in row.values(True, True):
+            if isinstance(value, torch.Tensor):
+                value[length:] = 0
+        row.set(("collector", "mask"), torch.arange(longest) < length)
+        row.set(("collector", "traj_ids"), torch.full((longest,), index))
+        rows.append(row)
+    batch: TensorDictBase = torch.stack(rows)
+    batch.names = ["episode", "time"]
+    return batch
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scorer:
+    config: WorkerConfig
+    backend: str
+    metrics_fn: Callable[[TensorDictBase], Mapping[Any, Any]] | None
+    feature_names: Mapping[str, tuple[str, ...]]
+    log_prefix: str
+    mute: frozenset[str]
+
+    def _metrics(self, job: Job, outcome: Outcome) -> dict[str, float]:
+        if self.metrics_fn is None:
+            return {}
+        try:
+            batch = padded([episode.steps for episode in outcome.episodes])
+            with Draws(owns_process=False).isolated(job.settings.exploration_type, self.config.aggregates_log_probs):
+                returned = dict(self.metrics_fn(batch).items())
+        except Exception as error:
+            text = f"metrics_fn failed, so this result has no custom metrics: {message_of(error)}"
+            outcome.findings.append(Finding("metrics-failed", text))
+            return {}
+        taken = BUILT_IN_METRICS | (SUCCESS_RATES.keys() if self.config.success_key else set())
+        metrics = {}
+        for key, value in returned.items():
+            name = "/".join(map(str, key)) if isinstance(key, tuple) else str(key)
+            try:
+                number = value.item() if hasattr(value, "item") else value
+                if name in taken:
+                    raise ValueError("a built-in metric has that name")
+                if not isinstance(number, int | float):
+                    raise ValueError("it is not a number")
+                metrics[name] = number
+            except (ValueError, RuntimeError) as error:
+                text = f"The metric '{name}' from metrics_fn was left out: {error}."
+                outcome.findings.append(Finding("bad-metric", text))
+        return metrics
+
+    def _normalizers(self, outcome: Outcome) -> Iterator[Normalizer]:
+        for each in outcome.statistics:
+            kind, affine, label = KINDS[each.kind], each.affine.as_divisor(), key_label(each.key)
+            names = self.feature_names.get(label)
+            if names is not None and len(names) != affine.loc.size:
+                text = f"feature_names has {len(names)} names for '{label}', which has {affine.loc.size} features."
+                outcome.findings.append(Finding("bad-feature-names", text))
+                names = None
+            moments = outcome.inputs.get((each.model_id, each.key))
+            own = kind.data_scale(each.raw, each.config)
+            yield Normalizer(
+                model_id=each.model_id,
+                key=each.key,
+                count=each.count,
+                loc=affine.loc.copy(),
+                scale=affine.scale.copy(),
+                kind=each.kind,
+                source=each.source,
+                frozen_in_training=each.frozen and each.source != "evaluation env",
+                floor=kind.floor(each.config),
+                data_scale=None if own is None else own.astype(np.float32),
+                inputs=moments.summary() if moments else None,
+                feature_names=names,
+            )
+        if unused := sorted(self.feature_names.keys() - {key_label(each.key) for each in outcome.statistics}):
+            text = f"feature_names names {unused}, which no normaliser covers."
+            outcome.findings.append(Finding("bad-feature-names", text, is_note=True))
+
+    def score(self, job: Job, outcome: Outcome, previous: Evaluation | None) -> Evaluation:
+        """``previous`` is the evaluation before this one, if both have real training steps."""
+        if (key := self.config.success_key) and not outcome.saw_success:
+            raise EvaluationError(
+                f"success_key={key_label(key)!r} appeared neither among the env's entries nor in its info dicts. "
+                "Check the name, and make the env report it on failures too."
+            )
+        episodes = outcome.episodes
+        sources = ", ".join(dict.fromkeys(each.source for each in outcome.statistics)) or None
+        provenance = {"weights": job.contents.sources["weights"], "statistics": sources, **outcome.provenance}
+        with warnings_as_notes() as notes:
+            draft = Evaluation(
+                step=job.step,
+                episodes=np.array([episode.record for episode in episodes], EPISODE),
+                settings={**outcome.settings, **job.settings.recorded, **self.config.recorded},
+                provenance={**provenance, "backend": self.backend},
+                agent_returns={g: np.stack([e.agent_returns[g] for e in episodes]) for g in episodes[0].agent_returns},
+                metrics=self._metrics(job, outcome),
+                normalizers=tuple(self._normalizers(outcome)),
+                log_prefix=self.log_prefix,
+                time=time.time(),
+                seconds=outcome.seconds,
+            )
+            checked = diagnose(draft.normalizers, job.step, previous)
+        findings = dict.fromkeys([*job.contents.findings, *outcome.findings, *notes, *checked])
+        texts = [(str(finding), finding.is_note) for finding in findings if finding.code not in self.mute]
+        return replace(
+            draft,
+            warnings=tuple(text for text, is_note in texts if not is_note),
+            notes=tuple(text for text, is_note in texts if is_note),
+        )
+
+
+def episode_table(outcome: Outcome) -> TensorDictBase:
+    """What TorchRL's evaluate_episodes returns."""
+    episodes = np.array([episode.record for episode in outcome.episodes], EPISODE)
+    return TensorDict(
+        episode_reward=torch.tensor(episodes["return"].tolist(), dtype=torch.float32),
+        episode_length=torch.tensor(episodes["length"].tolist()),
+        truncated=torch.tensor(episodes["truncated"].tolist()),
+        env_index=torch.arange(len(episodes)) % outcome.provenance["batch_size"],
+        batch_size=[len(episodes)],
+    )

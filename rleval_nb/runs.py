@@ -1,0 +1,177 @@
+"""The user's side of runs: reading, comparing and reporting them. It needs no torch until a snapshot is opened."""
+
+import os
+import warnings
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rleval_nb.comparison import Comparison, compare_evaluations, compare_finals
+from rleval_nb.findings import Finding
+from rleval_nb.records import Evaluation, Failure
+from rleval_nb.result import Result
+from rleval_nb.run.history import History
+from rleval_nb.run.journal import Journal
+from rleval_nb.view import display, summary
+from rleval_nb.view.report import write_report
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import plotly.graph_objects as go
+
+    from rleval_nb.snapshot.snapshot import Snapshot
+
+
+class Run:
+    """The history of an evaluator, from ``evaluator.run`` or ``load_run``. Display it for its dashboard.
+
+    Methods that take a result raise TypeError for anything else, and ValueError for one of another run.
+    """
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+
+    @property
+    def _history(self) -> History:
+        self._journal.refresh()
+        return self._journal.history
+
+    def _find(self, result: Result) -> Evaluation:
+        if not isinstance(result, Result):
+            raise TypeError(f"Expected a Result, such as run.best, and got {type(result).__name__}.")
+        theirs = result._evaluation
+        own = self._history.by_id.get(theirs.id)
+        if own is None or (own.time, own.step) != (theirs.time, theirs.step):
+            raise ValueError(f"That result is not from the run {self.name!r}. Use one of its own results.")
+        return own
+
+    @property
+    def name(self) -> str:
+        """The label in views and reports."""
+        return self._journal.history.name
+
+    @property
+    def results(self) -> list[Result]:
+        """All results, oldest first. A confirmation has the id that it confirms in ``confirms``."""
+        return [Result(evaluation) for evaluation in list(self._history.evaluations)]
+
+    @property
+    def latest(self) -> Result | None:
+        """The newest result, confirmations aside."""
+        latest = self._history.latest
+        return Result(latest) if latest else None
+
+    @property
+    def best(self) -> Result | None:
+        """The highest mean under the current settings, confirmations aside, and the earliest on ties."""
+        best = self._history.best
+        return Result(best) if best else None
+
+    @property
+    def failures(self) -> list[Failure]:
+        """Evaluations that gave no number, each with ``step``, ``message`` and ``traceback``."""
+        return list(self._history.failures)
+
+    def snapshot(self, result: Result) -> "Snapshot":
+        """The weights and statistics behind one of the run's results.
+
+        Raises:
+            EvaluationError: They were not kept. Only the best, the latest and pinned ones are.
+            RuntimeError: Their file is damaged.
+        """
+        from rleval_nb.snapshot import files
+
+        if not isinstance(kept := self._journal.snapshot(self._find(result)), Path):
+            return files.opened(kept)
+        snapshot, left_out = files.read(kept)
+        if left_out and "unstored-state" not in self._journal.mute:
+            text = f"This stored snapshot lacks the extra state of {', '.join(left_out)}."
+            warnings.warn(str(Finding("unstored-state", text)), stacklevel=2)
+        return snapshot
+
+    def pin(self, result: Result) -> None:
+        """Keeps the snapshot of one of the run's results for good.
+
+        Raises:
+            EvaluationError: It is gone already.
+            RuntimeError: The run is from ``load_run``, and so read-only.
+        """
+        self._journal.pin(self._find(result))
+
+    def figure(self, name: str = "returns") -> "go.Figure":
+        """One of the dashboard's figures as a plotly figure, with all its data.
+
+        Args:
+            name: "returns", "lengths", "normalizers", "drift", "inputs", "distribution", "success", "agents",
+                "baseline" or a metric's name. One that the run lacks raises a ValueError, which lists its own.
+        """
+        from rleval_nb.view.binding import plotly_figure
+
+        return plotly_figure(self._history, name)
+
+    def to_pandas(self) -> "pd.DataFrame":
+        """A row for each episode: its result's id and step, and its seed, return, length, ending and success."""
+        from rleval_nb.view.table import episode_frame
+
+        return episode_frame(self._history)
+
+    def to_html(self, path: str | os.PathLike[str]) -> Path:
+        """Writes this run's ``report`` to the file ``path``, and returns the path."""
+        return report([self], path)
+
+    def __repr__(self) -> str:
+        return summary.as_text(self._history)
+
+    def _ipython_display_(self) -> None:
+        display.display_run(self._journal)
+
+
+def load_run(path: str | os.PathLike[str]) -> Run:
+    """Opens the folder that was given as ``run_dir``. The Run is read-only, and follows a writer that is at work.
+
+    Raises:
+        FileNotFoundError: There is no run in ``path``.
+        RuntimeError: The run is damaged, foreign or of a newer format.
+    """
+    return Run(Journal.for_reading(Path(path)))
+
+
+def report(runs: Iterable[Run], path: str | os.PathLike[str]) -> Path:
+    """Writes one HTML file that needs no kernel and no network, and returns its path.
+
+    Args:
+        runs: One or more, or a TypeError. Those with the same name are grouped, as seeds of one setting.
+        path: The file, whose folders are made. A folder raises IsADirectoryError.
+    """
+    listed = list(runs) if isinstance(runs, Iterable) else [runs]
+    if not listed or not all(isinstance(run, Run) for run in listed):
+        raise TypeError("report takes a non-empty list of runs, from evaluator.run or load_run(path).")
+    return write_report([run._history for run in listed], Path(path).expanduser())
+
+
+def _finals(runs: object) -> list[Evaluation]:
+    if not isinstance(runs, list | tuple) or not runs or not all(hasattr(run, "latest") for run in runs):
+        raise TypeError("compare takes two results, such as run.best and run.latest, or two non-empty lists of runs.")
+    if empty := [run.name for run in runs if run.latest is None]:
+        raise ValueError(f"The run {empty[0]!r} has no results yet. Evaluate it, or leave it out.")
+    return [run.latest._evaluation for run in runs]
+
+
+def compare(a: Result | Sequence[Run], b: Result | Sequence[Run]) -> Comparison:
+    """Compares two results by their episodes, or two lists of runs by each run's final score.
+
+    Returns:
+        ``difference`` (a minus b), its 95% ``interval``, whether that is ``paired``, and a ``verdict``: "better",
+        "worse" or "inconclusive". Results with the same seeds and settings are paired, and the rest get Welch's.
+
+    Raises:
+        TypeError: The sides are neither two results nor two non-empty lists of runs.
+        ValueError: A run has no results.
+    """
+    if isinstance(a, Result) and isinstance(b, Result):
+        comparison = compare_evaluations(a._evaluation, b._evaluation)
+    else:
+        comparison = compare_finals(_finals(a), _finals(b))
+    for text in comparison.warnings:
+        warnings.warn(text, stacklevel=2)
+    return comparison

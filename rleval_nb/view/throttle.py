@@ -1,0 +1,41 @@
+"""Runs a dashboard's work at a limited rate, on a thread that exists only while there is some."""
+
+import threading
+from collections.abc import Callable
+
+
+class Throttle:
+    def __init__(self, work: Callable[[], bool], pause_seconds: float) -> None:
+        """``work`` returns whether it wants to be called again."""
+        self._work = work
+        self._pause_seconds = pause_seconds
+        self._lock = threading.RLock()
+        self._stopping = threading.Event()
+        self._is_due = False
+        self._thread: threading.Thread | None = None
+
+    def wake(self) -> None:
+        with self._lock:
+            self._is_due = True
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._run, name="rleval-dashboard", daemon=True)
+                self._thread.start()
+
+    def _run(self) -> None:
+        again = False
+        while True:
+            with self._lock:
+                if not (self._is_due or (again and not self._stopping.is_set())):
+                    self._thread = None
+                    return
+                self._is_due = False
+            again = self._work()
+            self._stopping.wait(self._pause_seconds)
+
+    def drain(self) -> None:
+        """Finishes what is due without pausing, and waits for the thread to end."""
+        self._stopping.set()
+        if (thread := self._thread) not in (None, threading.current_thread()):
+            assert thread is not None
+            thread.join(timeout=5)
+        self._stopping.clear()

@@ -1,0 +1,64 @@
+"""Another thread reads the weights only while they are whole."""
+
+import pytest
+import torch
+
+from rleval_nb.snapshot.safe_points import SafePoints
+from tests.helpers import linear
+
+
+class TestSafePoints:
+    @pytest.fixture
+    def watched(self):
+        module, ends = linear(), []
+        points = SafePoints(lambda: ends.append(1))
+        points.start()
+        points.new_cell(module)
+        yield module, points, ends
+        points.stop()
+
+    @staticmethod
+    def optimiser(module):
+        module(torch.ones(3)).sum().backward()
+        return torch.optim.SGD(module.parameters(), 0.1)
+
+    def test_untouched_weights_can_be_read(self, watched):
+        module, points, _ = watched
+        assert points.read_aside(module, lambda: "copy") == "copy"
+
+    def test_hand_written_updates_are_never_trusted(self, watched):
+        module, points, _ = watched
+        module.bias.data += 1
+        assert points.read_aside(module, lambda: "copy") is None
+
+    def test_reading_is_refused_during_an_optimiser_step_and_allowed_after_it(self, watched):
+        module, points, ends = watched
+        during = []
+        self.optimiser(module).step(lambda: during.append(points.read_aside(module, lambda: "copy")))
+        assert during == [None] and ends == [1] and points.read_aside(module, lambda: "copy") == "copy"
+
+    def test_a_read_that_a_step_overtakes_is_thrown_away(self, watched):
+        module, points, _ = watched
+        optimiser = self.optimiser(module)
+        optimiser.step()
+        assert points.read_aside(module, lambda: optimiser.step() or "copy") is None
+
+    def test_parameters_that_a_loss_has_swapped_out_are_not_read(self, watched):
+        from tensordict import TensorDict
+
+        module, points, _ = watched
+        self.optimiser(module).step()
+        with TensorDict.from_module(linear(), as_module=True).to_module(module):
+            assert points.read_aside(module, lambda: "copy") is None
+        assert points.read_aside(module, lambda: "copy") == "copy"
+
+    def test_an_interrupted_step_is_forgotten_at_the_next_cell(self, watched):
+        module, points, _ = watched
+
+        def interrupt():
+            raise KeyboardInterrupt
+
+        with pytest.raises(KeyboardInterrupt):
+            self.optimiser(module).step(interrupt)
+        points.new_cell(module)
+        assert points.read_aside(module, lambda: "copy") == "copy"

@@ -1,0 +1,219 @@
+"""Every view and interaction of the live dashboard."""
+
+import subprocess
+import sys
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.conftest import need
+from tests.view.browser.notebook import button, click_at, plot, screenshot, trace, wait_for_points
+
+RICH = """
+    import os, time, torch
+    from torchrl.envs import VecNormV2
+    from rleval_nb import Evaluator
+    from tests.helpers import *
+
+    class Goal(Painted):
+        def step(self, action):
+            *outcome, _ = super().step(action)
+            return *outcome, {"is_success": self.steps == 3}
+
+    def make_env():
+        return transformed(VecNormV2(["observation"], decay=1.0), env=Goal)
+
+    training = trained(make_env(), 1000)
+    evaluator = Evaluator(
+        make_env, linear(), train_env=training, num_trajectories=6, success_key="is_success", name="rich",
+        feature_names=["<b>step", "seed", "one"], metrics_fn=lambda batch: {"effort": batch["action"].sum()},
+    )
+    for step, bias in enumerate((1, 3, 2), 1):
+        training.rollout(100, break_when_any_done=False)
+        evaluator.evaluate(linear(bias=bias), step * 1000)
+    evaluator
+"""
+BUSY = "print('busy', flush=True)\nwhile not os.path.exists('stop'): time.sleep(0.01)"
+
+
+def tab(dashboard, name):
+    dashboard.get_by_role("tab", name=name).click()
+
+
+def column(dashboard, index):
+    return dashboard.locator(f"tbody td:nth-child({index})")
+
+
+def test_every_interaction_during_a_busy_cell(notebook):
+    need("av")
+    book = notebook(RICH, BUSY, viewport={"width": 1280, "height": 2200})
+    book.run(0)
+    book.start(1)
+    dashboard, tiles = book.dashboard(0), book.dashboard(0).locator(".rl-tile")
+    expect(book.cell(1).locator(".jp-OutputArea")).to_contain_text("busy")
+    expect(tiles.nth(0)).to_contain_text("7.33")
+    expect(tiles.nth(1)).to_contain_text("11.0")
+    assert trace(dashboard, "metric: effort", "effort") == [22, 66, 44]
+    assert trace(dashboard, "success", "ever") == [pytest.approx(4 / 6)] * 3
+    expect(dashboard.locator(".rl-warning").first).to_contain_text(
+        "feature one (env.transform[0]): the scale is at its floor"
+    )
+    screenshot(dashboard, "overview")
+
+    click_at(dashboard, "returns", 2000, 18)
+    expect(dashboard.get_by_role("tabpanel").locator("h3")).to_contain_text("#2 at training step 2,000")
+    expect(column(dashboard, 3)).to_have_text(["6", "9", "12", "15", "18", "6"])
+    expect(column(dashboard, 6)).to_have_text(["no", "at the end", "on the way", "on the way", "on the way", "no"])
+    button(dashboard, "Return").click(), button(dashboard, "Return").click()
+    expect(column(dashboard, 1)).to_have_text(["4", "3", "2", "1", "0", "5"])
+    assert plot(dashboard, "distribution").evaluate("plot => plot.data[0].x") == [6, 9, 12, 15, 18, 6]
+
+    dashboard.locator("tbody tr").first.click()
+    expect(dashboard).to_contain_text("The return matches the recorded 18")
+    assert trace(dashboard, "replay", "reward") == [3] * 6
+    book.page.wait_for_function(
+        "video => video.videoWidth === 48 && video.currentTime > 0", arg=dashboard.locator("video").element_handle()
+    )
+    screenshot(dashboard, "episodes")
+
+    button(dashboard, "Pin as baseline").click()
+    expect(tiles.filter(has_text="Against step 2,000")).to_contain_text("-3.67")
+    expect(tiles.filter(has_text="Against")).to_contain_text("worse (paired)")
+    button(dashboard, "Confirm best").click()
+    expect(tiles.filter(has_text="Confirmed")).to_contain_text("12.0")
+
+    tab(dashboard, "Normalisers")
+    assert plot(dashboard, "inputs").locator(".xtick").first.text_content() == "<b>step"
+    screenshot(dashboard, "normalisers")
+    click_at(dashboard, "drift", 2000, 1)
+    expect(button(dashboard, "seed")).to_have_attribute("aria-pressed", "true")
+    assert plot(dashboard, "mean").evaluate("plot => plot.data.map(each => each.name)") == ["seed"]
+
+    # From the keyboard, and with a zoom that an update must keep.
+    dashboard.get_by_role("tab", name="Normalisers").press("ArrowRight")
+    expect(dashboard.get_by_role("tab", name="Overview")).to_be_focused()
+    box = plot(dashboard, "returns").bounding_box()
+    book.page.mouse.move(box["x"] + 200, box["y"] + 60), book.page.mouse.down()
+    book.page.mouse.move(box["x"] + 600, box["y"] + 200, steps=5), book.page.mouse.up()
+    zoom = "plot => [plot.layout.xaxis.autorange, plot.layout.xaxis.range]"
+    zoomed = plot(dashboard, "returns").evaluate(zoom)
+    button(dashboard, "Evaluate now").press("Enter")
+    wait_for_points(dashboard, "returns", "mean", 4)
+    assert zoomed[0] is False and plot(dashboard, "returns").evaluate(zoom) == zoomed
+    assert trace(dashboard, "baseline", "difference") == pytest.approx([0, -11 / 3, -22 / 3])
+    assert book.is_busy and book.printed(1) == "busy"
+    book.touch("stop")
+
+
+def test_themes_and_widths(notebook):
+    book = notebook(RICH)
+    book.run(0)
+    dashboard = book.dashboard(0)
+    label = plot(dashboard, "returns").locator(".xtick text").first.element_handle()
+    assert label.evaluate("text => getComputedStyle(text).fill") == "rgb(0, 0, 0)"
+    book.command("apputils:change-theme", theme="JupyterLab Dark")
+    is_light = "plot => getComputedStyle(plot.querySelector('.xtick text')).fill === 'rgb(255, 255, 255)'"
+    book.page.wait_for_function(is_light, arg=plot(dashboard, "returns").element_handle())
+    expect(book.page.locator("#jupyterlab-splash")).to_have_count(0)
+    fits = """root => root.scrollWidth <= root.clientWidth && root.getBoundingClientRect().right <= innerWidth &&
+        [...root.querySelectorAll('.js-plotly-plot')]
+            .every(plot => !plot.clientWidth || plot._fullLayout.width === plot.clientWidth)"""
+    try:
+        for width in (700, 1600):
+            book.page.set_viewport_size({"width": width, "height": 2000})
+            for name in ("Episodes", "Normalisers", "Overview"):
+                tab(dashboard, name)
+                expect(dashboard.get_by_role("tab", name=name)).to_have_attribute("aria-selected", "true")
+                book.page.wait_for_function(fits, arg=dashboard.element_handle())
+                screenshot(dashboard, f"dark-{width}-{name}")
+    finally:
+        book.command("apputils:change-theme", theme="JupyterLab Light")
+        expect(book.page.locator("body")).to_have_attribute("data-jp-theme-light", "true")
+
+
+TWO = """
+    import os, threading, time, ipywidgets
+    from rleval_nb import Evaluator
+    from tests.helpers import *
+    first = Evaluator(Countdown, linear(), num_trajectories=2, name="first")
+    first.evaluate()
+    first
+"""
+
+
+def test_two_views_two_evaluators_a_reload_and_shutdown(notebook):
+    second = "second = Evaluator(Countdown, linear(bias=2), num_trajectories=2); second"
+    book = notebook(TWO, "first.dashboard()", second, BUSY, "first.wait()", "first.shutdown()", "first")
+    for index in range(3):
+        book.run(index)
+    button(book.dashboard(1), "Evaluate now").click()
+    button(book.dashboard(2), "Evaluate now").click()
+
+    def check():
+        for index, expected in enumerate(([2.5, 2.5], [2.5, 2.5], [5])):
+            wait_for_points(book.dashboard(index), "returns", "mean", len(expected))
+            assert trace(book.dashboard(index), "returns", "mean") == expected
+
+    check()
+    book.run(4)
+    assert "2 evaluations" in book.outputs(0)[0]["data"]["text/html"]  # the fallback
+    check()
+    book.run(5)
+    for index in (0, 1):
+        expect(book.cell(index).locator(".rl-static img")).to_be_visible()
+        assert book.outputs(index)[0]["data"].keys() == {"text/html", "text/plain", "image/svg+xml"}
+    screenshot(book.cell(0).locator(".rl-static"), "static")
+    book.save()
+    command = [sys.executable, "-m", "nbconvert", "--to", "html", "--stdout", book.path]
+    assert "Best so far" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+    book.run(6)
+    button(book.dashboard(6), "Evaluate now").click()
+    wait_for_points(book.dashboard(6), "returns", "mean", 3)
+
+    book.start(3)
+    expect(book.cell(3).locator(".jp-OutputArea")).to_contain_text("busy")
+    book.reload()
+    expect(book.cell(3)).to_be_visible()
+    book.touch("stop")
+    wait_for_points(book.dashboard(6), "returns", "mean", 3)
+    assert trace(book.dashboard(2), "returns", "mean") == [5]
+    book.run(5)  # the page has forgotten which output to replace, so the widget has to stay
+    button(book.dashboard(6), "Evaluate now").click()
+    wait_for_points(book.dashboard(6), "returns", "mean", 4)
+
+
+def test_running_the_set_up_cell_ten_times_leaves_no_pile(notebook):
+    census = """
+        ours = [thread for thread in threading.enumerate() if thread.name.startswith("rleval")]
+        newest = [thread for thread in ours if thread.name == "rleval-worker"][-1]
+        for thread in set(ours) - {newest}:
+            thread.join(30)
+        widgets = [type(widget).__name__ for widget in ipywidgets.widgets.widget._instances.values()]
+        hooks = sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks
+        print(sorted(widgets), sum(thread.name.startswith("rleval") for thread in threading.enumerate()), len(hooks))
+    """
+    book = notebook(TWO.replace("import os,", "import os, sys,"), census)
+    for _ in range(10):
+        book.run(0)
+    assert book.run(1) == "['Dashboard', 'Layout', '_Plotly'] 1 1"
+    wait_for_points(book.dashboard(0), "returns", "mean", 1)
+
+
+def test_a_stored_run_follows_its_writer_without_torch_or_buttons(notebook, evaluator_for, tmp_path):
+    from tests.helpers import Countdown, linear
+
+    writer = evaluator_for(Countdown, linear(), run_dir=tmp_path, num_trajectories=2)
+    writer.evaluate()
+    book = notebook(
+        f"import sys\nfrom rleval_nb import load_run\nload_run({str(tmp_path)!r})", "print('torch' in sys.modules)"
+    )
+    book.run(0)
+    dashboard = book.dashboard(0)
+    wait_for_points(dashboard, "returns", "mean", 1)
+    writer.evaluate(linear(bias=2))
+    wait_for_points(dashboard, "returns", "mean", 2)
+    expect(dashboard.locator("header").get_by_role("button")).to_have_text(["Export report"])
+    tab(dashboard, "Episodes")
+    expect(button(dashboard, "Replay")).to_have_count(0)
+    assert book.run(1) == "False"
