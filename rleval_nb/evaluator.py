@@ -22,7 +22,7 @@ from torch import nn
 from torchrl.envs import EnvBase, ExplorationType
 
 from rleval_nb import options
-from rleval_nb.adapters.normalizers import kind_of
+from rleval_nb.agents import registry as agents
 from rleval_nb.buttons import Buttons
 from rleval_nb.engine import subscribers
 from rleval_nb.engine.backlog import BUSY_POLICIES, Origin
@@ -30,6 +30,7 @@ from rleval_nb.engine.engine import Engine, Refused, rest_all
 from rleval_nb.engine.requests import CONFIRMATION_EPISODES, Confirm, Replay, Request, Score
 from rleval_nb.engine.scoring import Scorer, episode_table
 from rleval_nb.findings import Finding
+from rleval_nb.normalizers.registry import kind_of
 from rleval_nb.records import Event, Key, Notice, Opening, Takeover
 from rleval_nb.replay import ReplayResult
 from rleval_nb.result import Result
@@ -37,7 +38,6 @@ from rleval_nb.rollout.job import Settings, WorkerConfig
 from rleval_nb.run.journal import Journal
 from rleval_nb.runs import Run
 from rleval_nb.snapshot.capture import Given, Sources, WeightsLike
-from rleval_nb.snapshot.policy_copy import copy_apart
 from rleval_nb.snapshot.snapshot import Snapshot
 from rleval_nb.view.display import Presenter
 from rleval_nb.view.progress_bar import progress_bar
@@ -103,7 +103,7 @@ class Evaluator:
     def __init__(
         self,
         env: object,
-        policy: Callable[..., object] | None = None,
+        policy: object = None,
         *,
         policy_factory: Callable[[EnvBase], object] | None = None,
         train_env: object = None,
@@ -142,9 +142,10 @@ class Evaluator:
     ) -> None:
         if (policy is None) == (policy_factory is None):
             raise ValueError("Pass either policy or policy_factory, and not both.")
-        options.check_callables(
-            policy=policy, policy_factory=policy_factory, metrics_fn=metrics_fn, on_result=on_result, init_fn=init_fn
-        )
+        if (agent := agents.kind_of(policy)) is None and policy is not None:
+            raise TypeError(f"policy must be callable, and a {type(policy).__name__} is not.")
+        options.check_callables(policy_factory=policy_factory, metrics_fn=metrics_fn)
+        options.check_callables(on_result=on_result, init_fn=init_fn)
         if logger is not None and not hasattr(logger, "log_scalar"):
             raise TypeError("logger must be a TorchRL logger, such as CSVLogger. For anything else, use on_result.")
         muted = options.check_mute(mute)
@@ -169,7 +170,8 @@ class Evaluator:
         )
         config = WorkerConfig(
             env=options.checked_env(env, workers.name),
-            policy=None if policy is None else copy_apart(policy),
+            policy=agent and agent.copy(policy),
+            agent=agent,
             policy_factory=policy_factory,
             device=None if device is None else str(torch.device(device)),
             reward_keys=options.next_keys("reward_keys", reward_keys, "reward"),

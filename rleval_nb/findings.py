@@ -11,8 +11,6 @@ CODES = frozenset(
     ignored-argument metrics-failed missing-extra-state no-weights own-statistics pooled-statistics python-warning
     queue-full replay-mismatch settings-differ stale-weights-dict state-dict-settings store-failed stored-warning
     stuck-thread uncaptured-attribute uncaptured-state uncaptured-transform unreachable-workers unstored-state
-    vmas-generators float32-cancellation constant-feature inflated-scale out-of-range static-statistics few-samples
-    global-seed global-generator live-module step-limit num-envs vector-reward
     """.split()  # noqa: SIM905
 )
 

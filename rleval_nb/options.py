@@ -11,16 +11,16 @@ import gymnasium as gym
 from tensordict import unravel_key
 from torchrl.envs import ExplorationType
 
-from rleval_nb import findings
-from rleval_nb.adapters import envs
+from rleval_nb.checks.registry import all_codes
+from rleval_nb.envs.registry import is_env
 from rleval_nb.errors import require_extra
 from rleval_nb.records import Key, as_key, key_label, key_parts
 from rleval_nb.rollout.job import WorkerConfig
 from rleval_nb.workers.base import Worker
 from rleval_nb.workers.pool import PoolWorker, startup_for
 from rleval_nb.workers.process import ProcessTransport
+from rleval_nb.workers.runner import Runner
 from rleval_nb.workers.schemes import check_schemes
-from rleval_nb.workers.thread import ThreadWorker
 
 BACKENDS = ("thread", "process", "ray")
 MAX_BATCH_SIZE = 32
@@ -90,7 +90,7 @@ def checked_env(env: Any, backend: str) -> Any:
         except gym.error.Error as error:
             if ":" not in env and not any(known.startswith(f"{env}-v") for known in gym.registry):
                 raise ValueError(f"env={env!r} is not a registered Gymnasium id. {error}") from None
-    elif isinstance(env, envs.ENV_TYPES):
+    elif is_env(env):
         if backend != "thread":
             raise ValueError(
                 f"An env instance cannot be sent to backend={backend!r}. Pass a function that builds the env."
@@ -114,7 +114,7 @@ def check_mute(mute: Iterable[str]) -> frozenset[str]:
     if not isinstance(mute, Iterable):
         raise TypeError(f"mute must be a list of codes, as in ['constant-feature'], not {mute!r}.")
     codes = [mute] if isinstance(mute, str) else mute
-    return frozenset(one_of("code in mute", code, sorted(findings.CODES)) for code in codes)
+    return frozenset(one_of("code in mute", code, sorted(all_codes())) for code in codes)
 
 
 def ignored_arguments(cls: object, kwargs: Iterable[str] | None, episode_sampling: str | None) -> Iterator[str]:
@@ -159,7 +159,7 @@ class Backend:
 
     def worker_factory(self, config: WorkerConfig, is_training_env: Callable[[Any], bool]) -> Callable[[], Worker]:
         if self.name == "thread":
-            return lambda: ThreadWorker(config, self.init_fn, is_training_env)
+            return lambda: Runner(config, owns_process=False, init_fn=self.init_fn, is_training_env=is_training_env)
         startup = startup_for(config, self.init_fn)
         if self.name == "process":
             return lambda: PoolWorker(ProcessTransport(startup, self.schemes), self.workers)

@@ -68,6 +68,14 @@ class Normalizer:
     def feature(self, index: int) -> str:
         return self.feature_names[index] if self.feature_names else str(index)
 
+    def naming(self, mask: np.ndarray | None = None) -> str:
+        """For a finding: the key, and the features where the flat mask is true."""
+        if mask is None:
+            return f"'{key_label(self.key)}', all features ({self.model_id})"
+        indices = np.flatnonzero(mask)
+        names = ", ".join(map(self.feature, indices[:4])) + f" and {len(indices) - 4} more" * (len(indices) > 4)
+        return f"'{key_label(self.key)}' feature{'s' * (len(indices) > 1)} {names} ({self.model_id})"
+
 
 @dataclass(frozen=True, eq=False)
 class Evaluation:

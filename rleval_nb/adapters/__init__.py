@@ -1,1 +1,1 @@
-"""The only places that use private parts of torch, TorchRL, Gymnasium and VMAS."""
+"""What several kinds need to know of torch, TorchRL and Gymnasium, private parts included."""

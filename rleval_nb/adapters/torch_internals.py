@@ -1,6 +1,5 @@
 """Private parts of torch and tensordict: compiled and lazy modules, hooks."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -43,13 +42,6 @@ def strip_compilation(module: nn.Module) -> None:
             strip_compilation(child)
 
 
-def own_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor, bool]]:
-    """Name, tensor and whether a state dict holds it, for the module's direct parameters and buffers."""
-    for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-        if tensor is not None:
-            yield name, tensor, name not in module._non_persistent_buffers_set
-
-
 def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
     """Unlike named_children, this repeats a child that is used twice."""
     return [(name, child) for name, child in list(module._modules.items()) if child is not None]
@@ -79,18 +71,3 @@ def log_prob_aggregation(module: nn.Module) -> bool | None:
     """The composite_lp_aggregate setting that the module was built under, and insists on."""
     values = (vars(child).get("_composite_lp_aggreate_at_init") for child in module.modules())
     return next((value for value in values if value is not None), None)
-
-
-def runs_children_in_order(sequence: Any) -> bool:
-    """Whether a tensordict sequence just calls each child on the same tensordict."""
-    return (
-        not sequence.partial_tolerant
-        and not sequence._select_before_return
-        and sequence.inplace in (None, True)
-        and getattr(sequence, "_requires_sample", True)
-    )
-
-
-def passes_entries_by_position(module: Any) -> bool:
-    """Whether a TensorDictModule just calls its module on its in_keys and stores the out_keys."""
-    return module._kwargs is None and module.method is None and module.inplace is True and not module.method_kwargs

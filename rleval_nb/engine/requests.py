@@ -139,7 +139,8 @@ class Replay(Request):
 
     def conclude(self, job: Job, outcome: Outcome, scorer: Scorer, journal: Journal) -> Recording:
         recorded = float(self.evaluation.returns[self.episode])
-        return Recording(self.evaluation.id, self.episode, recorded_return=recorded, **vars(outcome.video))
+        assert outcome.video is not None
+        return Recording(self.evaluation.id, self.episode, recorded_return=recorded, **outcome.video._asdict())
 
     def publish(self, conclusion: Recording, journal: Journal) -> Recording:
         journal.add(conclusion)

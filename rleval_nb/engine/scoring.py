@@ -1,7 +1,7 @@
 """Turns what the workers sent into an evaluation record."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,34 +9,16 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 
-from rleval_nb.adapters.normalizers import KINDS
-from rleval_nb.diagnosis import diagnose
+from rleval_nb.adapters.isolation import Draws
+from rleval_nb.checks.registry import CHECKS
 from rleval_nb.engine.python_warnings import warnings_as_notes
 from rleval_nb.errors import EvaluationError, message_of
 from rleval_nb.findings import Finding
+from rleval_nb.normalizers.registry import kind_named
 from rleval_nb.records import EPISODE, Evaluation, Normalizer, key_label
 from rleval_nb.result import BUILT_IN_METRICS, SUCCESS_RATES
-from rleval_nb.rollout.isolation import Draws
 from rleval_nb.rollout.job import Job, Outcome, WorkerConfig
-
-
-def padded(episodes: Sequence[TensorDictBase]) -> TensorDictBase:
-    """One batch named (episode, time), with TorchRL's mask of the real steps."""
-    longest = max(map(len, episodes))
-    rows = []
-    for index, steps in enumerate(episodes):
-        length = len(steps)
-        # Repeating the last step works for every kind of entry. Tensors are then zeroed.
-        row = steps[torch.arange(longest).clamp_max(length - 1)].clone()
-        for value in row.values(True, True):
-            if isinstance(value, torch.Tensor):
-                value[length:] = 0
-        row.set(("collector", "mask"), torch.arange(longest) < length)
-        row.set(("collector", "traj_ids"), torch.full((longest,), index))
-        rows.append(row)
-    batch: TensorDictBase = torch.stack(rows)
-    batch.names = ["episode", "time"]
-    return batch
+from rleval_nb.rollout.transitions import padded
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +59,7 @@ class Scorer:
 
     def _normalizers(self, outcome: Outcome) -> Iterator[Normalizer]:
         for each in outcome.statistics:
-            kind, affine, label = KINDS[each.kind], each.affine.as_divisor(), key_label(each.key)
+            kind, affine, label = kind_named(each.kind), each.affine.as_divisor(), key_label(each.key)
             names = self.feature_names.get(label)
             if names is not None and len(names) != affine.loc.size:
                 text = f"feature_names has {len(names)} names for '{label}', which has {affine.loc.size} features."
@@ -106,9 +88,10 @@ class Scorer:
     def score(self, job: Job, outcome: Outcome, previous: Evaluation | None) -> Evaluation:
         """``previous`` is the evaluation before this one, if both have real training steps."""
         if (key := self.config.success_key) and not outcome.saw_success:
+            entries = ", ".join(f"'{key_label(each)}'" for each in outcome.entries)
             raise EvaluationError(
                 f"success_key={key_label(key)!r} appeared neither among the env's entries nor in its info dicts. "
-                "Check the name, and make the env report it on failures too."
+                f"Check the name, and make the env report it on failures too. It gives: {entries}."
             )
         episodes = outcome.episodes
         sources = ", ".join(dict.fromkeys(each.source for each in outcome.statistics)) or None
@@ -126,7 +109,7 @@ class Scorer:
                 time=time.time(),
                 seconds=outcome.seconds,
             )
-            checked = diagnose(draft.normalizers, job.step, previous)
+            checked = [finding for check in CHECKS for finding in check().on_result(draft, previous)]
         findings = dict.fromkeys([*job.contents.findings, *outcome.findings, *notes, *checked])
         texts = [(str(finding), finding.is_note) for finding in findings if finding.code not in self.mute]
         return replace(

@@ -1,1 +1,1 @@
-"""Plays the episodes of one snapshot. Knows nothing of threads or display."""
+"""The episode loop and its rules. It knows no kind of agent or env, no thread and no view."""

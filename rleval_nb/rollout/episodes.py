@@ -1,159 +1,142 @@
-"""The episode loop, which every path and every back end shares."""
+"""The episode loop, which every kind of agent and env and every back end shares."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
-from typing import Any
+from typing import Protocol
 
 import numpy as np
-import torch
+from tensordict import TensorDictBase
 
-from rleval_nb.adapters.torch_draws import unredirected
-from rleval_nb.errors import EvaluationError
+from rleval_nb.adapters.isolation import Draws, Stream
+from rleval_nb.agents.base import Agent
+from rleval_nb.envs.base import EnvBatch, Step
+from rleval_nb.envs.batch import Batch
+from rleval_nb.errors import EvaluationError, message_of
 from rleval_nb.records import Key, key_label, key_parts
-from rleval_nb.rollout.batch import Batch, NotFinite, Step, check_finite
-from rleval_nb.rollout.inputs import Moments
-from rleval_nb.rollout.job import Episode, Job
+from rleval_nb.rollout.rules import NotFinite, Rules
 
 _MAX_SEED = 2**63
 
 
-@dataclass(frozen=True)
-class Round:
-    first: int  # the episode in row 0
-    live: np.ndarray
+@dataclass
+class Episode:
+    index: int
+    record: tuple[float, ...]  # the fields of records.EPISODE
+    agent_returns: Mapping[str, np.ndarray]
+    steps: TensorDictBase | None = None  # over time, for metrics_fn
+
+    @property
+    def total(self) -> float:
+        return self.record[1]
+
+    @property
+    def length(self) -> int:
+        return int(self.record[2])
 
 
-def plan_rounds(job: Job, width: int, rows_run_apart: bool) -> Iterator[Round]:
-    """The rounds of this worker. Each episode keeps its row however the work is shared out."""
-    worker, workers = job.share
-    mine = np.zeros(-(-job.settings.num_trajectories // width) * width, bool)
-    if job.replay is not None:
-        mine[job.replay] = True
-    elif rows_run_apart:
-        mine[
-            worker * job.settings.num_trajectories // workers : (worker + 1) * job.settings.num_trajectories // workers
-        ] = True
-    else:
-        mine[: job.settings.num_trajectories] = np.arange(job.settings.num_trajectories) // width % workers == worker
-    for number, live in enumerate(mine.reshape(-1, width)):
-        if live.any():
-            yield Round(number * width, live)
+class Observer(Protocol):
+    """Watches episodes, and changes nothing. ``live`` marks the rows that count."""
 
+    def on_observation(self, batch: Batch, live: np.ndarray) -> None:
+        """After the reset and after each step. In the end no row is live."""
+        return None
 
-@dataclass(frozen=True)
-class Probe:
-    """Where a normaliser's output is among the policy's inputs."""
+    def on_action(self, batch: Batch, live: np.ndarray) -> None:
+        return None
 
-    key: Key
-    columns: slice | None
-    shape: tuple[int, ...]
-    moments: Moments
-
-    def measure(self, batch: Batch, live: np.ndarray | None) -> None:
-        values = batch.input(self.key)
-        if values is not None and self.columns is not None:
-            values = values[..., self.columns]
-        if values is not None and values.shape[values.ndim - len(self.shape) :] == self.shape:
-            self.moments.add(values.copy() if live is None else values[live])
-
-
-@dataclass(frozen=True)
-class Rules:
-    reward_keys: Sequence[Key]
-    cap: int | None
-    seeds_each_row: bool
-    keeps_steps: bool
-    probes: Sequence[Probe] = ()
-    watch: Callable[[Step | None], None] | None = None  # after the reset, and after each step
+    def on_step(self, step: Step, rewards: Sequence[np.ndarray], live: np.ndarray) -> None:
+        return None
 
 
 def headline(rewards: Sequence[np.ndarray], row: int) -> float:
     """The mean over all agents."""
-    return float(
-        rewards[0][row, 0]
-        if len(rewards) == rewards[0].shape[1] == 1
-        else np.concatenate([r[row] for r in rewards]).mean()
-    )
+    is_single = len(rewards) == rewards[0].shape[1] == 1
+    return float(rewards[0][row, 0] if is_single else np.concatenate([each[row] for each in rewards]).mean())
 
 
-def _group(key: Key) -> str:
-    return ".".join(key_parts(key)[:-1]) or key_label(key)
+def _by_group(keys: Sequence[Key], totals: Sequence[np.ndarray], row: int) -> dict[str, np.ndarray]:
+    return {
+        ".".join(key_parts(key)[:-1]) or key_label(key): total[row].copy()
+        for key, total in zip(keys, totals, strict=True)
+        if not isinstance(key, str) or total.shape[1] > 1 or len(totals) > 1
+    }
 
 
-class _Transitions:
-    """The steps of a round. They are stacked for all rows at once, since indexing each one is slow."""
+@dataclass(frozen=True, kw_only=True)
+class EnvironmentLoop:
+    agent: Agent
+    envs: EnvBatch
+    rules: Rules
+    draws: Draws
+    observers: Sequence[Observer]
+    seed: int
+    seeds_each_row: bool  # otherwise the env takes the first row's seed for all
+    hides_last_observation: bool
 
-    def __init__(self) -> None:
-        self.recent: list[Any] = []
-        self._stretches: list[Any] = []
+    def _act(self, batch: Batch, live: np.ndarray) -> None:
+        try:
+            self.agent.act(batch, self.envs.infos)
+        except EvaluationError:
+            raise
+        except Exception as error:
+            given = f"It was given {self.agent.input_form} with a batch of {len(live)} episodes."
+            alone = " If it cannot treat them independently, pass num_envs=1." if len(live) > 1 else ""
+            raise EvaluationError(f"The policy raised {message_of(error)}\n{given}{alone}") from error
+        self.rules.check_actions(batch, live)
 
-    def of_row(self, row: int, capped: bool) -> Any:
-        with unredirected():
-            if self.recent:
-                self._stretches.append(torch.stack(self.recent, 1))
-                self.recent = []
-            steps: Any = torch.cat([stretch[row] for stretch in self._stretches])
-            for flag in ("done", "truncated") if capped else ():
-                flags = steps.get(("next", flag), torch.zeros(len(steps), 1, dtype=torch.bool)).clone()
-                flags[-1] = True
-                steps.set(("next", flag), flags)
-            return steps.cpu()
-
-
-def play(batch: Batch, this_round: Round, seed: int, rules: Rules) -> Iterator[Episode]:
-    """Yields each episode of the round as it ends. Nothing after its end counts."""
-    live = this_round.live.copy()
-    width, remaining, step_number = len(live), int(live.sum()), 0
-    seeds = [(seed + this_round.first + row) % _MAX_SEED for row in range(width)]
-    totals: list[np.ndarray] = []
-    succeeded = np.zeros(width, bool)
-    transitions = _Transitions()
-    try:
-        batch.start(seeds, live)
-        if rules.watch:
-            rules.watch(None)
-        for step_number in count():
-            for probe in rules.probes:
-                probe.measure(batch, None if remaining == width else live)
-            step = batch.step(live)
-            totals = totals or [np.zeros(reward.shape) for reward in step.rewards]
-            for key, total, reward in zip(rules.reward_keys, totals, step.rewards, strict=True):
-                check_finite(reward, live, key, "reward")
-                total += reward  # a row's total is read when it ends
-            if step.success is not None:
-                succeeded |= step.success
-            if rules.keeps_steps:
-                transitions.recent.append(batch.transition())
-            if rules.watch:
-                rules.watch(step)
-            at_cap = step_number + 1 == rules.cap
-            if not (at_cap or np.count_nonzero(step.done)):
-                continue
-            for row in (live if at_cap else step.done & live).nonzero()[0].tolist():
-                live[row] = False
-                remaining -= 1
-                record = (
-                    seeds[row if rules.seeds_each_row else 0],
-                    headline(totals, row),
-                    step_number + 1,
-                    bool(step.terminated[row]),
-                    bool(step.truncated[row]) or at_cap,
-                    bool(succeeded[row]),
-                    step.success is not None and bool(step.success[row]),
-                )
-                groups = {
-                    _group(key): total[row].copy()
-                    for key, total in zip(rules.reward_keys, totals, strict=True)
-                    if not isinstance(key, str) or total.shape[1] > 1 or len(totals) > 1
-                }
-                steps = transitions.of_row(row, at_cap) if rules.keeps_steps else None
-                yield Episode(this_round.first + row, record, groups, steps)
-            if not remaining:
-                return
-    except NotFinite as error:
-        raise EvaluationError(
-            f"The {error.what} '{key_label(error.key)}' is not finite in episode {this_round.first + error.row} "
-            f"(seed {seeds[error.row if rules.seeds_each_row else 0]}) at step {step_number}, counting from 0. "
-            f"Look for a NaN or an overflow in the {'policy' if error.what == 'action' else 'env or its transforms'}."
-        ) from None
+    def play(self, first: int, live: np.ndarray) -> Iterator[Episode]:
+        """Plays a round whose row 0 is episode ``first``. Yields each as it ends, and nothing after that counts."""
+        agent, envs, rules, draws, observers = self.agent, self.envs, self.rules, self.draws, self.observers
+        live, remaining, step_number = live.copy(), int(live.sum()), 0
+        seeds = [(self.seed + first + row) % _MAX_SEED for row in range(len(live))]
+        recorded = seeds if self.seeds_each_row else seeds[:1] * len(live)
+        totals: list[np.ndarray] = []
+        succeeded = np.zeros(len(live), bool)
+        try:
+            draws.start_env(seeds[0])
+            batch = envs.reset(seeds, live)
+            env_stream, agent_stream = draws.stream, Stream.for_policy(seeds[0])
+            draws.stream = agent_stream
+            agent.start(batch)
+            rules.check_observations(batch, live)
+            for observer in observers:
+                observer.on_observation(batch, live)
+            for step_number in count():
+                envs.instances.check_cancelled()
+                draws.stream = agent_stream
+                self._act(batch, live)
+                for observer in observers:
+                    observer.on_action(batch, live)
+                draws.stream = env_stream
+                step = envs.step(batch, live)
+                agent.observe(step)
+                batch, done = step.observation, rules.done(step.outcome)
+                rules.check_observations(batch, live & ~done if self.hides_last_observation else live)
+                rewards = rules.rewards(step, live)
+                totals = totals or [np.zeros(reward.shape) for reward in rewards]
+                for total, reward in zip(totals, rewards, strict=True):
+                    total += reward  # a row's total is read when it ends
+                if (success := rules.success(step.outcome, envs.infos)) is not None:
+                    succeeded |= success
+                for observer in observers:
+                    observer.on_step(step, rewards, live)
+                if (at_cap := step_number + 1 == rules.cap) or np.count_nonzero(done):
+                    terminated, truncated = (rules.flag(step.outcome, name) for name in ("terminated", "truncated"))
+                    for row in (live if at_cap else done & live).nonzero()[0].tolist():
+                        live[row], remaining = False, remaining - 1
+                        at_end = success is not None and success[row]
+                        flags = terminated[row], truncated[row] or at_cap, succeeded[row], at_end
+                        record = recorded[row], headline(totals, row), step_number + 1, *map(bool, flags)
+                        yield Episode(first + row, record, _by_group(rules.reward_keys, totals, row))
+                for observer in observers:
+                    observer.on_observation(batch, live)
+                if not remaining:
+                    return
+        except NotFinite as error:
+            culprit = "policy" if error.what == "action" else "env or its transforms"
+            raise EvaluationError(
+                f"The {error.what} '{key_label(error.key)}' is not finite in episode {first + error.row} "
+                f"(seed {recorded[error.row]}) at step {step_number}, counting from 0. "
+                f"Look for a NaN or an overflow in the {culprit}."
+            ) from None

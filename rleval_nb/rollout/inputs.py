@@ -1,9 +1,18 @@
 """Measures what the policy is fed, in memory that does not grow with the episodes."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+
 import numpy as np
 
+from rleval_nb.envs.batch import Batch
+from rleval_nb.envs.layout import Layout, follow
+from rleval_nb.normalizers.statistics import Statistics
+from rleval_nb.records import Key, is_reward
+from rleval_nb.rollout.episodes import Observer
+
 _CHUNK = 64  # steps that are reduced together
-MAX_FEATURES = 4096
+_MAX_FEATURES = 4096
 
 
 class Moments:
@@ -46,3 +55,30 @@ class Moments:
         mean, square = self._sums / self._count
         spread = np.where(self._low == self._high, 0, np.sqrt(np.maximum(square - mean * mean, 0)))
         return np.stack([mean, spread, self._low, self._high]).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class Probe(Observer):
+    """Measures a normaliser's output, where it is among the policy's inputs."""
+
+    key: Key
+    offset: int | None  # in the last dimension, after a concatenation
+    shape: tuple[int, ...]
+    moments: Moments
+
+    def on_observation(self, batch: Batch, live: np.ndarray) -> None:
+        if (values := batch.array(self.key)) is None or not (rows := np.count_nonzero(live)):
+            return
+        if self.offset is not None:
+            values = values[..., self.offset : self.offset + self.shape[-1]]
+        if values.shape[values.ndim - len(self.shape) :] == self.shape:
+            self.moments.add(values.copy() if rows == len(live) else values[live])
+
+
+def probes(layout: Layout, statistics: Sequence[Statistics]) -> dict[tuple[str, Key], Probe]:
+    found = {}
+    for each in statistics:
+        loc, place = each.affine.loc, follow(layout, each.model_id, each.out_key)
+        if place and (place[1] is None or loc.shape) and not is_reward(each.key) and loc.size <= _MAX_FEATURES:
+            found[each.model_id, each.key] = Probe(*place, loc.shape, Moments(loc.size))
+    return found

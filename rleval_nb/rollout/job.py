@@ -1,16 +1,19 @@
 """What a worker is told, and what it answers."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 
+from rleval_nb.agents.base import Agent
 from rleval_nb.findings import Finding
+from rleval_nb.normalizers.statistics import Statistics
 from rleval_nb.records import Evaluation, Key, key_label
+from rleval_nb.rollout.episodes import Episode
 from rleval_nb.rollout.inputs import Moments
+from rleval_nb.rollout.video import Video
 from rleval_nb.snapshot.snapshot import Contents
-from rleval_nb.snapshot.statistics import Statistics
 
 _RECORDED = ("num_trajectories", "seed", "max_steps", "exploration_type")
 
@@ -21,6 +24,7 @@ class WorkerConfig:
 
     env: object
     policy: object  # a private copy, or None
+    agent: type[Agent] | None  # its kind
     policy_factory: Callable[[Any], object] | None
     device: str | None
     reward_keys: tuple[Key, ...] | None  # inside "next"; None means the env's own
@@ -69,40 +73,29 @@ class Job:
     replay: int | None = None  # the one episode to play, with frames
     replay_length: int = 0
 
-
-@dataclass(frozen=True)
-class Episode:
-    index: int
-    record: tuple[Any, ...]  # the fields of records.EPISODE
-    agent_returns: Mapping[str, np.ndarray]
-    steps: Any = None  # a TensorDict over time, if the job keeps them
-
-    @property
-    def total(self) -> float:
-        return float(self.record[1])
-
-    @property
-    def length(self) -> int:
-        return int(self.record[2])
-
-
-@dataclass(frozen=True)
-class Video:
-    video: bytes
-    rewards: np.ndarray
-    frames_per_second: float
-    steps_per_frame: int
+    def rounds(self, size: int, rows_run_apart: bool) -> Iterator[tuple[int, np.ndarray]]:
+        """This worker's, each as its first episode and its live rows. An episode keeps its row in any share."""
+        (worker, workers), count = self.share, self.settings.num_trajectories
+        mine = np.zeros(-(-count // size) * size, bool)
+        if self.replay is not None:
+            mine[self.replay] = True
+        elif rows_run_apart:
+            mine[worker * count // workers : (worker + 1) * count // workers] = True
+        else:
+            mine[:count] = np.arange(count) // size % workers == worker
+        return ((number * size, live) for number, live in enumerate(mine.reshape(-1, size)) if live.any())
 
 
 @dataclass
 class Outcome:
-    settings: dict[str, Any]
+    settings: dict[str, object]
     provenance: dict[str, Any]
     statistics: list[Statistics]
     findings: list[Finding]
     episodes: list[Episode] = field(default_factory=list)
     inputs: dict[tuple[str, Key], Moments] = field(default_factory=dict)
     saw_success: bool = False  # whether success_key was ever there
+    entries: Sequence[Key] = ()  # the env's observations
     video: Video | None = None
     seconds: float = 0.0
 

@@ -2,32 +2,33 @@
 
 import io
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from fractions import Fraction
-from typing import Any
+from typing import NamedTuple
 
 import gymnasium as gym
 import numpy as np
 
-from rleval_nb.adapters import envs, vmas
+from rleval_nb.adapters import stacks
+from rleval_nb.envs import vmas
+from rleval_nb.envs.base import Step
+from rleval_nb.envs.batch import Batch
 from rleval_nb.errors import EvaluationError, message_of
-from rleval_nb.rollout.batch import Batch, Step
-from rleval_nb.rollout.episodes import headline
-from rleval_nb.rollout.job import Video
+from rleval_nb.rollout.episodes import Observer, headline
 
 MAX_FRAMES = 1_000
 MAX_SIDE = 640
 _DEFAULT_RATE = 30
 
 
-def _simulator_frame(env: Any, row: int) -> tuple[np.ndarray | None, float | None]:
+def _simulator_frame(env: object, row: int) -> tuple[np.ndarray | None, float | None]:
     """A frame of one row and the env's steps per second. The env renders for this one call only."""
-    stack = envs.unwrap(env)
+    stack = stacks.unwrap(env)
     if stack.is_container:
-        count = envs.count_workers(stack)
+        count = stacks.count_workers(stack)
         wanted = [0 if worker == row else -1 for worker in range(count)]
-        return envs.map_workers(stack, _simulator_frame, each=wanted)[row] if 0 <= row < count else (None, None)
+        return stacks.map_workers(stack, _simulator_frame, each=wanted)[row] if 0 <= row < count else (None, None)
     if row < 0:
         return None, None
     if simulator := vmas.simulator_of(stack.base):
@@ -51,28 +52,34 @@ def _as_rgb(frame: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(frame[..., :3] if frame.shape[-1] >= 3 else frame[..., :1].repeat(3, axis=-1))
 
 
-class Camera:
-    """Watches one row. An episode too long for MAX_FRAMES has frames skipped evenly."""
+class Video(NamedTuple):
+    video: bytes
+    rewards: np.ndarray
+    frames_per_second: float
+    steps_per_frame: int
 
-    def __init__(self, batch: Batch, row: int, row_in_env: int, length: int, cleanup: ExitStack) -> None:
-        self._batch, self._row, self._row_in_env = batch, row, row_in_env
+
+class Camera(Observer):
+    """Watches the one live row of a replay. An episode too long for MAX_FRAMES has frames skipped evenly."""
+
+    def __init__(self, env: object, row: int, length: int, cleanup: ExitStack) -> None:
+        self._env, self._row, self._cleanup = env, row, cleanup
         self._stride = math.ceil((length + 1) / MAX_FRAMES)
-        self._cleanup = cleanup
         self._rewards: list[float] = []
         self._rate = float(_DEFAULT_RATE)
         self._file = io.BytesIO()
         self._encode: Callable[[np.ndarray], None] | None = None
         self._close: Callable[[], None] = lambda: None
 
-    def _frame(self) -> np.ndarray:
+    def _frame(self, batch: Batch) -> np.ndarray:
         try:
-            frame, rate = _simulator_frame(self._batch.env_of(self._row), self._row_in_env)
+            frame, rate = _simulator_frame(self._env, self._row if stacks.batch_rows(self._env) else 0)
         except Exception as error:
             raise EvaluationError(
                 f"The env could not render ({message_of(error)}). MuJoCo on a machine without a screen needs "
                 "MUJOCO_GL=egl or MUJOCO_GL=osmesa, set before it is imported."
             ) from error
-        if frame is None and (pixels := self._batch.input("pixels")) is not None:
+        if frame is None and (pixels := batch.array("pixels")) is not None:
             frame = pixels[self._row]
         if frame is None or frame.ndim not in (2, 3):
             raise EvaluationError(
@@ -99,12 +106,13 @@ class Camera:
         self._close = close
         return lambda image: container.mux(stream.encode(av.VideoFrame.from_ndarray(image, format="rgb24")))
 
-    def watch(self, step: Step | None) -> None:
-        if step is not None:
-            self._rewards.append(headline(step.rewards, self._row))
+    def on_step(self, step: Step, rewards: Sequence[np.ndarray], live: np.ndarray) -> None:
+        self._rewards.append(headline(rewards, self._row))
+
+    def on_observation(self, batch: Batch, live: np.ndarray) -> None:
         steps = len(self._rewards)
         if steps % self._stride == 0 and steps < MAX_FRAMES * self._stride:
-            frame = self._frame()
+            frame = self._frame(batch)
             self._encode = self._encode or self._open(frame)
             self._encode(frame)
 

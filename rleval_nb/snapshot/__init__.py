@@ -1,1 +1,1 @@
-"""Copies of weights and normaliser statistics, taken at one instant."""
+"""Weights and statistics from one instant: taking them, and their files."""

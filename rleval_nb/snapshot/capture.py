@@ -3,20 +3,20 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from tensordict import TensorDictBase
 from torch import nn
 from torchrl.envs import Compose, Transform
 
-from rleval_nb.adapters import envs
-from rleval_nb.adapters.normalizers import kind_of
+from rleval_nb.adapters import stacks
+from rleval_nb.adapters.weights import Weights, completed, copy_weights
+from rleval_nb.agents import registry as agents
 from rleval_nb.errors import EvaluationError
 from rleval_nb.findings import Finding
-from rleval_nb.snapshot import weights as module_state
-from rleval_nb.snapshot.snapshot import Contents, Snapshot, by_model
-from rleval_nb.snapshot.statistics import Statistics, TrainingStatistics, read_env, read_layer
-from rleval_nb.snapshot.weights import Weights
+from rleval_nb.normalizers.registry import kind_of
+from rleval_nb.normalizers.statistics import Statistics, TrainingStatistics, by_model, read_env, read_layer
+from rleval_nb.snapshot.snapshot import Contents, Snapshot
 
 WeightsLike: TypeAlias = nn.Module | TensorDictBase | Mapping[str, object] | Snapshot
 _WEIGHT_TYPES = (nn.Module, TensorDictBase, Mapping, Snapshot)
@@ -26,17 +26,18 @@ _WEIGHT_TYPES = (nn.Module, TensorDictBase, Mapping, Snapshot)
 class Given:
     """The weights of one request, as the user gave them."""
 
-    policy: Any = None
-    others: Mapping[str, Any] = field(default_factory=dict)
+    policy: object = None
+    others: Mapping[str, object] = field(default_factory=dict)
 
     @classmethod
-    def from_arguments(cls, weights: Any, weights_dict: Mapping[str, Any] | None) -> "Given":
+    def from_arguments(cls, weights: object, weights_dict: Mapping[str, object] | None) -> "Given":
         if weights_dict is not None and not isinstance(weights_dict, Mapping):
             raise TypeError("weights_dict must map model ids, such as 'policy' or 'env.transform[0]', to weights.")
         others = dict(weights_dict or {})
         policy = others.pop("policy", weights)
         for name, value in {"weights": policy, **others}.items():
-            if not (value is None and name == "weights") and not isinstance(value, _WEIGHT_TYPES + envs.ENV_TYPES):
+            is_policy = name == "weights" and (value is None or agents.has_state(value))
+            if not is_policy and not isinstance(value, _WEIGHT_TYPES + stacks.ENV_TYPES):
                 hint = " To give a step, write step=." if isinstance(value, int) else ""
                 raise TypeError(
                     f"{name} must be a module, a TensorDict, a state dict or a Snapshot, not a "
@@ -47,7 +48,7 @@ class Given:
     @property
     def is_live(self) -> bool:
         """Whether reading it again gives newer values."""
-        return self.policy is None or isinstance(self.policy, nn.Module)
+        return self.policy is None or agents.has_state(self.policy)
 
 
 def _split_stack(model_id: str, weights: Weights) -> Iterator[tuple[str, Weights]]:
@@ -61,7 +62,7 @@ def _split_stack(model_id: str, weights: Weights) -> Iterator[tuple[str, Weights
     yield from parts.items()
 
 
-def _capture_other(model_id: str, value: Any) -> tuple[list[Statistics], dict[str, Weights]]:
+def _capture_other(model_id: str, value: object) -> tuple[list[Statistics], dict[str, Weights]]:
     if not isinstance(model_id, str) or not (model_id == "env" or model_id.startswith("env.")):
         raise EvaluationError(
             f"weights_dict has the unknown model id {model_id!r}. Use 'policy', or a transform of the "
@@ -74,82 +75,72 @@ def _capture_other(model_id: str, value: Any) -> tuple[list[Statistics], dict[st
             raise EvaluationError(f"The Snapshot in weights_dict has nothing for '{model_id}'. Pass it as weights=.")
         return [replace(each, source="weights_dict", addressed=True) for each in found], states
     if model_id == "env":
-        if isinstance(value, envs.ENV_TYPES):
+        if isinstance(value, stacks.ENV_TYPES):
             return read_env(value, "env", "weights_dict").statistics, {}
         model_id = "env.transform"
     whole_stack = model_id.endswith(".transform")
     if isinstance(value, Compose) or (isinstance(value, Transform) and whole_stack):
-        layers = list(envs.transform_layers(value, model_id))
+        layers = list(stacks.transform_layers(value, model_id))
     elif isinstance(value, nn.Module) or kind_of(value):
-        layers = [envs.Layer(model_id, value)]
+        layers = [stacks.Layer(model_id, value)]
     else:
-        copied = module_state.copy_weights(value)
+        copied = copy_weights(value)
         return [], dict(_split_stack(model_id, copied)) if whole_stack else {model_id: copied}
     statistics = [each for layer in layers for each in read_layer(layer, "weights_dict")]
-    copies = {layer.model_id: module_state.copy_weights(layer.target) for layer in layers if not kind_of(layer.target)}
+    copies = {layer.model_id: copy_weights(layer.target) for layer in layers if not kind_of(layer.target)}
     return statistics, {key: state for key, state in copies.items() if state.tensors or state.extra_state}
 
 
 class Sources:
     """The live policy and training env, which are only ever read, and the weights and the step given last."""
 
-    def __init__(self, policy: Any, train_env: Any) -> None:
-        self.policy = policy if isinstance(policy, nn.Module) else None
+    def __init__(self, policy: object, train_env: object) -> None:
+        self.policy = policy if agents.has_state(policy) else None
         self._from_factory = policy is None
         self.training = None if train_env is None else TrainingStatistics(train_env)
         self.step: int | None = None
-        self._last_policy: nn.Module | Weights | None = None
+        self._last_policy: object = None  # a live one, or Weights
         self._last_others: dict[str, tuple[list[Statistics], dict[str, Weights]]] = {}
 
-    def is_training_env(self, env: Any) -> bool:
+    def is_training_env(self, env: object) -> bool:
         return self.training is not None and self.training.is_part_of(env)
-
-    def needs_training_thread(self, given: Given) -> bool:
-        """Whether no other thread can capture ``given`` whole."""
-        return self.training is not None and self.training.needs_training_thread
 
     def step_for(self, given: Given) -> int | None:
         own = given.policy.step if isinstance(given.policy, Snapshot) else None
         return self.step if own is None else own
 
+    def _live(self, given: Given) -> object:
+        source = next((each for each in (given.policy, self.policy, self._last_policy) if each is not None), None)
+        return source if agents.has_state(source) else None
+
     def live_module(self, given: Given) -> nn.Module | None:
         """The module that capturing ``given`` would read."""
-        sources = (given.policy, self.policy, self._last_policy)
-        source = next((each for each in sources if each is not None), None)
-        return source if isinstance(source, nn.Module) else None
+        return source if isinstance(source := self._live(given), nn.Module) else None
 
-    def _policy_weights(self, source: Any, findings: list[Finding]) -> tuple[Weights | None, str]:
+    def needs_training_thread(self, given: Given) -> bool:
+        """Whether no other thread can capture ``given`` whole. Only a module's updates can be watched."""
+        if not isinstance(self._live(given), nn.Module | None):
+            return True
+        return self.training is not None and self.training.needs_training_thread
+
+    def _policy_weights(self, source: object) -> tuple[Weights | None, str, list[Finding]]:
         label = "policy" if source is None or source is self.policy else "weights"
         if source is None:
             source = self._last_policy if self._from_factory else self.policy
             label = "the weights given last" if self._from_factory else label
         if source is None:
-            return None, "policy_factory" if self._from_factory else label
-        copied = source if isinstance(source, Weights) else module_state.copy_weights(source)
+            return None, "policy_factory" if self._from_factory else label, []
+        kind = agents.kind_of(source)
+        copied = source if isinstance(source, Weights) else kind.capture(source) if kind else copy_weights(source)
         if self._from_factory:
-            self._last_policy = source if isinstance(source, nn.Module) else copied
-        if self.policy is not None and source is not self.policy:
-            copied = module_state.with_unsaved_buffers(copied, self.policy)
-            if lacking := module_state.extra_state_of(self.policy, skip=copied.extra_state):
-                names = ", ".join(f"'{name or 'policy'}'" for name in lacking)
-                findings.append(
-                    Finding(
-                        "missing-extra-state",
-                        f"The weights lack the extra state of {names}, so it was taken from `policy`. "
-                        "Pass the module itself, or its state_dict(), to carry it.",
-                    )
-                )
-                copied = replace(copied, extra_state={**copied.extra_state, **lacking})
-            attributes, differences = module_state.adopt_attributes(
-                module_state.attributes_of(self.policy), copied.attributes
-            )
-            copied = replace(copied, attributes=attributes)
-            findings += differences
-        return copied, label
+            self._last_policy = source if kind else copied
+        if isinstance(self.policy, nn.Module) and source is not self.policy:
+            copied, findings = completed(copied, self.policy)
+            return copied, label, findings
+        return copied, label, []
 
-    def _live_contents(self, source: Any) -> Contents:
-        findings: list[Finding] = []
-        weights, label = self._policy_weights(source, findings)
+    def _live_contents(self, source: object) -> Contents:
+        weights, label, findings = self._policy_weights(source)
         if self.training is None:
             return Contents(weights, sources={"weights": label}, findings=tuple(findings))
         reading = self.training.read()

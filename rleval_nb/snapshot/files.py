@@ -11,11 +11,11 @@ import safetensors.torch
 import torch
 from tensordict import TensorDict, TensorDictBase
 
+from rleval_nb.adapters.weights import Weights
 from rleval_nb.errors import EvaluationError, StoreError, message_of
 from rleval_nb.findings import Finding
+from rleval_nb.normalizers.statistics import Statistics
 from rleval_nb.snapshot.snapshot import Contents, Snapshot
-from rleval_nb.snapshot.statistics import Statistics
-from rleval_nb.snapshot.weights import Weights
 
 _METADATA = "rleval_nb"
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from rleval_nb.snapshot.weights import tensors_of
+from rleval_nb.adapters.weights import tensors_of
 
 T = TypeVar("T")
 

@@ -36,7 +36,7 @@ class Remote:
                 init_fn()
             import torch
 
-            from rleval_nb.rollout.runner import Runner
+            from rleval_nb.workers.runner import Runner
 
             if init_fn is None or torch.get_num_threads() > self._startup.torch_threads:
                 torch.set_num_threads(self._startup.torch_threads)  # the count can change the rounding

@@ -18,8 +18,8 @@ from tensordict import TensorDict
 from torch import multiprocessing, nn
 from torchrl.weight_update import MultiProcessWeightSyncScheme, SharedMemWeightSyncScheme
 
-from rleval_nb.adapters import weight_sync
 from rleval_nb.rollout.job import Job
+from rleval_nb.workers import scheme_internals
 
 _SERVED = (MultiProcessWeightSyncScheme, SharedMemWeightSyncScheme)
 
@@ -76,7 +76,7 @@ class Sender:
     def __init__(self, schemes: Mapping[str, Any], job: Job, workers: int) -> None:
         self._model_ids, self._workers = list(schemes), workers
         self._shapes = self._shapes_in(job)
-        self._schemes = {key: weight_sync.usable(scheme) for key, scheme in schemes.items() if self._shapes[key]}
+        self._schemes = {key: scheme_internals.usable(scheme) for key, scheme in schemes.items() if self._shapes[key]}
         for model_id, scheme in self._schemes.items():
             scheme.init_on_sender(
                 model_id=model_id,
@@ -96,7 +96,7 @@ class Sender:
         return self._shapes_in(job) == self._shapes
 
     def for_worker(self) -> tuple[bytes, list[int]]:
-        return weight_sync.pickle_for_child((self._schemes, self._shapes))
+        return scheme_internals.pickle_for_child((self._schemes, self._shapes))
 
     def connect(self) -> None:
         for scheme in self._schemes.values():
@@ -116,7 +116,7 @@ class Sender:
         while thread.join(0.1) or thread.is_alive():  # type: ignore[func-returns-value]
             for worker in range(self._workers):
                 if not is_alive(worker):
-                    weight_sync.excuse(scheme, worker)
+                    scheme_internals.excuse(scheme, worker)
         if errors:
             raise errors[0]
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch import nn
 
-from rleval_nb.adapters import torch_draws
-from rleval_nb.adapters.torch_draws import SparingArithmetic
-from rleval_nb.rollout.isolation import Draws, Stream
+from rleval_nb.adapters import draws as redirection
+from rleval_nb.adapters.draws import SparingArithmetic
+from rleval_nb.adapters.isolation import Draws, Stream
 from tests.helpers import Countdown, gaussian_actor, wrapped
 
 SCRIPTED = torch.jit.CompilationUnit("def noisy(x):\n    return x + torch.rand_like(x)\n")
@@ -80,8 +80,8 @@ class DrawsLate(nn.Module):
 def test_only_the_draws_of_an_own_module_are_redirected(evaluator_for, monkeypatch, wrap):
     evaluator = evaluator_for(Countdown, wrap(DrawsLate()), num_trajectories=1, seed=1)
     evaluator.evaluate()
-    seen, seedable, before = [], torch_draws._seedable, torch.get_rng_state()
-    monkeypatch.setattr(torch_draws, "_seedable", lambda operator: seen.append(str(operator)) or seedable(operator))
+    seen, seedable, before = [], redirection._seedable, torch.get_rng_state()
+    monkeypatch.setattr(redirection, "_seedable", lambda operator: seen.append(str(operator)) or seedable(operator))
     expected = torch.rand(1, generator=Stream.for_policy(1).generator(torch.device("cpu"))).item()
     assert evaluator.evaluate().mean == expected
     assert seen == ["aten.rand.default"] and torch.equal(before, torch.get_rng_state())

@@ -32,7 +32,7 @@ from torchrl.envs import (
 )
 
 from rleval_nb import EvaluationError
-from rleval_nb.rollout import runner
+from rleval_nb.checks import base
 from tests.conftest import need
 from tests.helpers import (
     Countdown,
@@ -428,7 +428,7 @@ def test_an_endless_episode_ends_at_the_limit_with_a_warning(evaluate):
 
 
 def test_an_envs_own_cap_may_exceed_the_limit(evaluate, monkeypatch):
-    monkeypatch.setattr(runner, "ENDLESS_STEPS", 5)
+    monkeypatch.setattr(base, "ENDLESS_STEPS", 5)
     result = evaluate(lambda: gym.wrappers.TimeLimit(Endless(), 9), linear(), num_trajectories=1)
     assert result.lengths.tolist() == [9] and not result.warnings
 

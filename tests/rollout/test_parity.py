@@ -14,7 +14,7 @@ from torchrl.data import Unbounded
 from torchrl.modules import MLP, IndependentNormal, OneHotCategorical, ProbabilisticActor, QValueActor, TanhNormal
 
 from rleval_nb import EvaluationError, Evaluator
-from rleval_nb.rollout.fast import networks
+from rleval_nb.agents.shortcuts import networks
 from tests.helpers import Countdown, Unknown, gaussian_actor, on_path, pendulum, torchrl_loop, trained, wrapped
 
 OBSERVATION = ["observation"]

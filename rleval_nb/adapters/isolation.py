@@ -1,0 +1,107 @@
+"""Keeps a rollout and the training in the same process from affecting each other."""
+
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict.nn import set_composite_lp_aggregate, set_interaction_type, set_skip_existing
+
+from rleval_nb.adapters.draws import redirected_draws
+
+_POLICY_STREAM = 0x9E3779B9  # keeps the policy's draws apart from those of the env with the same seed
+
+
+class Stream:
+    """Private torch generators, one for each device that draws."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self._generators: dict[torch.device, torch.Generator] = {}
+
+    @classmethod
+    def for_policy(cls, seed: int) -> "Stream":
+        return cls(seed + _POLICY_STREAM)
+
+    def generator(self, device: torch.device) -> torch.Generator:
+        if device not in self._generators:
+            self._generators[device] = torch.Generator(device).manual_seed(self._seed)
+        return self._generators[device]
+
+
+class Draws:
+    """Says which stream the draws of this thread come from."""
+
+    def __init__(self, owns_process: bool) -> None:
+        self.owns_process = owns_process
+        self.stream = Stream(0)
+        self.undid_seeding = False
+
+    def _generator(self, device: torch.device) -> torch.Generator:
+        return self.stream.generator(device)
+
+    @contextmanager
+    def using(self, stream: Stream) -> Iterator[None]:
+        previous, self.stream = self.stream, stream
+        try:
+            yield
+        finally:
+            self.stream = previous
+
+    @contextmanager
+    def isolated(self, exploration: str, aggregates_log_probs: bool) -> Iterator[None]:
+        """Private draws, and TorchRL's modes set for this thread alone."""
+        with (
+            torch.no_grad(),
+            set_interaction_type(exploration, thread_local=True),
+            set_skip_existing(False, thread_local=True),
+            set_composite_lp_aggregate(aggregates_log_probs, thread_local=True),
+            redirected_draws(self._generator),
+        ):
+            yield
+
+    def start_env(self, seed: int) -> None:
+        """Sends the draws that follow to a new stream, and seeds the global generators if they are ours."""
+        self.stream = Stream(seed)
+        if self.owns_process:
+            seed_process(seed)
+
+    @contextmanager
+    def guarding_seeds(self) -> Iterator[None]:
+        """Turns this thread's ``torch.manual_seed`` calls into seeding of the current stream.
+
+        Many envs call it when they are built or seeded. It cannot be stopped, so it is undone at once.
+        """
+        saved: list[torch.Tensor] = []
+        shared = torch.default_generator
+
+        def watch(_frame: Any, event: str, function: Any) -> None:
+            if event[:2] != "c_" or getattr(function, "__self__", None) is not shared:
+                return
+            if function.__name__ not in ("manual_seed", "seed", "set_state"):
+                return
+            if event == "c_call":
+                saved.append(shared.get_state())
+            elif saved:
+                seeded = shared.get_state()
+                shared.set_state(saved.pop())
+                self._generator(torch.device("cpu")).set_state(seeded)
+                self.undid_seeding = True
+
+        previous = sys.getprofile()
+        if previous is None:  # a profiler of the user's would not survive being swapped out
+            sys.setprofile(watch)
+        try:
+            yield
+        finally:
+            if previous is None:
+                sys.setprofile(None)
+
+
+def seed_process(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)

@@ -1,0 +1,230 @@
+"""Takes TorchRL and Gymnasium envs apart into layers, and reaches into their workers."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+import torch
+from torchrl.collectors import Collector, MultiCollector
+from torchrl.envs import (
+    Compose,
+    EnvBase,
+    GymWrapper,
+    ParallelEnv,
+    SerialEnv,
+    Transform,
+    TransformedEnv,
+)
+
+from rleval_nb.adapters import pipes
+
+ENV_TYPES = (EnvBase, gym.Env, gym.vector.VectorEnv)
+COLLECTOR_TYPES = (Collector, MultiCollector)
+
+_LOCAL_CONTAINERS = (SerialEnv, gym.vector.SyncVectorEnv)
+_REMOTE_CONTAINERS = (ParallelEnv, gym.vector.AsyncVectorEnv, MultiCollector)
+CONTAINER_TYPES = _LOCAL_CONTAINERS + _REMOTE_CONTAINERS
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A TorchRL transform or a Gymnasium wrapper."""
+
+    model_id: str
+    target: Any
+
+
+@dataclass(frozen=True)
+class Stack:
+    """One env, down to the simulator or to a container of further envs."""
+
+    layers: list[Layer]  # innermost first
+    base: Any  # the TorchRL env under the transforms, if there is one
+    gym_env: Any  # the outermost Gymnasium wrapper, if there is one
+    core: Any
+    path: str
+
+    @property
+    def is_container(self) -> bool:
+        return isinstance(self.core, CONTAINER_TYPES)
+
+    @property
+    def is_remote(self) -> bool:
+        return isinstance(self.core, _REMOTE_CONTAINERS)
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether the container has no workers, before its start or after its end."""
+        if isinstance(self.core, gym.vector.SyncVectorEnv):
+            return False  # it keeps its envs
+        return bool(self.core.is_closed if isinstance(self.core, EnvBase) else self.core.closed)
+
+    @property
+    def worker_path(self) -> str:
+        return self.path if isinstance(self.core, MultiCollector) else f"{self.path}.workers"
+
+
+def transform_layers(transform: Any, path: str) -> Iterator[Layer]:
+    for index, child in enumerate(transform if isinstance(transform, Compose) else [transform]):
+        if isinstance(child, Compose):
+            yield from transform_layers(child, f"{path}[{index}]")
+        else:
+            yield Layer(f"{path}[{index}]", child)
+
+
+def unwrap(env: Any, path: str = "env") -> Stack:
+    layers: list[Layer] = []
+    while isinstance(env, TransformedEnv):
+        layers[:0] = transform_layers(env.transform, f"{path}.transform")
+        env, path = env.base_env, f"{path}.base_env"
+    base = env if isinstance(env, EnvBase) else None
+    gym_env = None
+    if isinstance(env, GymWrapper | gym.Env | gym.vector.VectorEnv):
+        gym_env = env = env if base is None else base._env
+        wrappers = []
+        while isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
+            wrappers.append(env)
+            env = env.env
+        layers[:0] = [Layer(f"{path}.wrappers[{i}]", wrapper) for i, wrapper in enumerate(wrappers[::-1])]
+    return Stack(layers, base, gym_env, env, path)
+
+
+def local_workers(stack: Stack) -> list[Any]:
+    """The envs inside a container that lives in this process."""
+    if not isinstance(stack.core, _LOCAL_CONTAINERS) or stack.is_closed:
+        return []
+    return list(stack.core._envs if isinstance(stack.core, SerialEnv) else stack.core.envs)
+
+
+def local_stacks(env: Any, path: str = "env") -> Iterator[Stack]:
+    stack = unwrap(env, path)
+    yield stack
+    for worker in local_workers(stack):
+        yield from local_stacks(worker, stack.worker_path)
+
+
+def identities(env: Any) -> set[int]:
+    """The simulators and layers of an env, to tell whether two envs share any."""
+    return {id(part) for stack in local_stacks(env) for part in (stack.core, *(each.target for each in stack.layers))}
+
+
+def unshare_buffers(env: Any) -> None:
+    """``Transform.clone`` is shallow, so a cloned CatFrames would write to the original's frames."""
+    for layer in (layer for stack in local_stacks(env) for layer in stack.layers):
+        for store in (vars(layer.target), layer.target._buffers) if isinstance(layer.target, Transform) else ():
+            for name, value in store.items():
+                if isinstance(value, torch.nn.UninitializedBuffer):
+                    store[name] = torch.nn.UninitializedBuffer(device=value.device, dtype=value.dtype)  # type: ignore[call-arg]
+                elif type(value) is torch.Tensor:
+                    store[name] = value.detach().clone()
+
+
+def batch_rows(env: object) -> int | None:
+    """The size of the env's own batch, or None if it is a single env."""
+    if isinstance(env, gym.vector.VectorEnv):
+        return env.num_envs
+    return env.batch_size.numel() if isinstance(env, EnvBase) and env.ndim else None
+
+
+def count_workers(stack: Stack) -> int:
+    core = stack.core
+    return int(core.num_envs if isinstance(core, gym.vector.VectorEnv) else core.num_workers)
+
+
+def start_workers(stack: Stack) -> None:
+    if isinstance(stack.core, SerialEnv | ParallelEnv) and stack.is_closed:
+        stack.core.num_threads = torch.get_num_threads()  # or it would set them for the whole process
+        stack.core.start()
+
+
+def close(env: Any) -> None:
+    threads = torch.get_num_threads()
+    if isinstance(env, EnvBase):
+        env.close(raise_if_closed=False)
+    else:
+        env.close()
+    if torch.get_num_threads() != threads:  # closing a batched env raises the count
+        torch.set_num_threads(threads)
+
+
+def map_workers(stack: Stack, function: Callable[..., Any], *args: Any, each: Sequence[Any] | None = None) -> list[Any]:
+    """Calls ``function(env, *args)`` where each env of a container lives. ``each`` adds a last argument.
+
+    A remote container shares its pipes with whoever steps it, so only that thread may call this.
+    """
+    if not stack.is_container:
+        return []
+    arguments = [args] * count_workers(stack) if each is None else [(*args, own) for own in each]
+    if not stack.is_remote:
+        return [function(env, *own) for env, own in zip(local_workers(stack), arguments, strict=True)]
+    return pipes.call_each(stack.core, function, arguments)
+
+
+def override(target: Any, name: str, replacement: Any) -> None:
+    """Replaces an attribute of this one object, until `restore`."""
+    attributes = vars(target)
+    attributes.setdefault("_rleval_originals", {}).setdefault(name, attributes.get(name))
+    attributes[name] = replacement
+
+
+def attached(target: object, name: str) -> tuple[dict[Any, Any], bool]:
+    """A dict that lives on the object until `restore`, and whether it is new."""
+    if new := name not in vars(target):
+        override(target, name, {})
+    return vars(target)[name], new
+
+
+def original(target: Any, name: str) -> Any:
+    """The method that `override` replaced."""
+    own = vars(target).get("_rleval_originals", vars(target))
+    found = own[name] if name in own else vars(target).get(name)
+    return found or getattr(type(target), name).__get__(target)
+
+
+def restore(env: Any) -> None:
+    """Removes every override from an env and its workers."""
+    stack = unwrap(env)
+    for target in (*(layer.target for layer in stack.layers), stack.base, stack.gym_env, stack.core):
+        if target is not None:
+            for name, value in vars(target).pop("_rleval_originals", {}).items():
+                del vars(target)[name]
+                if value is not None:
+                    vars(target)[name] = value
+    forget_parents(stack)
+    if stack.is_container and not stack.is_closed:
+        map_workers(stack, restore)
+
+
+def forget_parents(stack: Stack) -> None:
+    """Each transform caches clones of the ones before it, and some step through those clones."""
+    for layer in stack.layers:
+        if "_parent" in vars(layer.target):
+            vars(layer.target)["_parent"] = None
+
+
+def before_step(transform: Any, look: Callable[[Any], None]) -> None:
+    """Shows ``look`` each step's output, just before this transform gets it."""
+    step = vars(transform).get("_rleval_step") or original(transform, "_step")
+
+    def looking_step(tensordict: Any, next_tensordict: Any) -> Any:
+        look(next_tensordict)
+        return step(tensordict, next_tensordict)
+
+    override(transform, "_step", looking_step)
+
+
+def replace_processing(transform: Any, process: Callable[[Any], Any]) -> None:
+    """Makes a transform do only ``process`` to the output of each step and reset."""
+
+    def step(_tensordict: Any, output: Any) -> Any:
+        return process(output)
+
+    for name in ("_step", "_rleval_step", "_reset"):
+        override(transform, name, step)
+    override(transform, "_call", process)
+
+
+def replace_value_maps(transform: Any, forward: Callable[[Any], Any], inverse: Callable[[Any], Any]) -> None:
+    override(transform, "_apply_transform", forward)
+    override(transform, "_inv_apply_transform", inverse)

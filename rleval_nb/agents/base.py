@@ -1,0 +1,86 @@
+"""The seam for policies."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from rleval_nb.adapters.weights import Weights
+from rleval_nb.envs.base import Infos, Specs, Step
+from rleval_nb.envs.batch import CPU, Batch
+from rleval_nb.findings import Finding
+from rleval_nb.records import Key
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    """What an agent is told when a worker builds it."""
+
+    env: Any  # as policy_factory gets it
+    specs: Specs
+    device: str | None
+    success_key: Key | None
+    from_factory: bool
+    keeps_steps: bool  # whether metrics_fn may read all that the policy writes
+
+
+class Agent(Protocol):
+    """Acts for a worker's own copy of one kind of policy. ``accepts``, ``capture``, ``load`` and ``act`` are required::
+
+    class TableAgent(Agent):
+        accepts = staticmethod(lambda policy: isinstance(policy, Table))
+        capture = staticmethod(lambda policy: Weights({"actions": torch.tensor(policy.actions)}))
+        load = staticmethod(lambda weights, policy: np.copyto(policy.actions, weights.tensors["actions"]))
+        def act(self, batch, infos): batch.put("action", self.policy.actions[batch.array("observation")])
+    """
+
+    policy: Any
+    context: Context
+    device: torch.device = CPU
+    reads: Sequence[Key] = ()  # the entries that the policy needs, as far as it declares them
+    slow_parts: Sequence[str] = ()  # those that run in torch, for the result's provenance
+    input_form: str = "observations"  # for the message of an error
+
+    def __init__(self, policy: object, context: Context) -> None:
+        self.policy, self.context = policy, context
+
+    @staticmethod
+    def accepts(policy: object) -> bool: ...
+
+    @staticmethod
+    def capture(policy: Any, /) -> Weights:
+        """Copies the live policy's state. It runs on the training thread, and changes nothing."""
+
+    @staticmethod
+    def load(weights: Weights, policy: Any, /) -> None:
+        """Writes the state into a policy, or raises before anything has changed."""
+
+    def act(self, batch: Batch, infos: Callable[[], Infos]) -> None:
+        """Puts an action for every row into the batch."""
+
+    @staticmethod
+    def has_state(policy: object) -> bool:
+        return True
+
+    @staticmethod
+    def copy(policy: object) -> object:
+        """A copy for a worker, which shares nothing with the live policy."""
+        return copy.deepcopy(policy)
+
+    @contextmanager
+    def playing(self, weights: Weights | None, exploration_type: str) -> Iterator[list[Finding]]:
+        """Holds one snapshot for the length of an evaluation."""
+        if weights is not None:
+            self.load(weights, self.policy)
+        yield []
+
+    def start(self, batch: Batch) -> None:
+        """Begins a round of episodes, from their first observations."""
+        return None
+
+    def observe(self, step: Step) -> None:
+        """Sees what its actions led to, and may add entries of its own."""
+        return None

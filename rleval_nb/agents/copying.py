@@ -1,0 +1,93 @@
+"""Copies a policy so that nothing done to the copy can reach the original."""
+
+import copy
+import types
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+from torchrl.objectives import LossModule
+
+from rleval_nb.adapters import references, torch_internals, weights
+from rleval_nb.errors import EvaluationError, message_of
+from rleval_nb.findings import Finding
+
+_HARMLESS_IN_HOOKS = (
+    *(types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type),
+    *(bool, int, float, str, tuple, types.NoneType),
+)
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise EvaluationError(
+        f"The policy cannot be copied apart from the original: {reason}. Pass policy_factory=, a function "
+        "from the env to a new policy, and give the weights to evaluate() or trigger_eval()."
+    )
+
+
+def _check_hooks(module: nn.Module) -> None:
+    # A hook may change the output, so it cannot be dropped. It may also record what training does.
+    for hook in torch_internals.forward_hooks(module):
+        function = isinstance(hook, types.FunctionType) and not references.is_library(hook)
+        if function and not all(isinstance(item, _HARMLESS_IN_HOOKS) for item in references.used_by(hook)):
+            _refuse(f"the forward hook {hook.__name__} on its {type(module).__name__} shares state with training")
+
+
+def _deep_copy(policy: object, originals: list[object]) -> object:
+    memo: dict[int, object] = {}
+    for item in originals:
+        if isinstance(item, torch.Tensor) and not item.is_leaf:  # such as weight_norm's product
+            memo[id(item)] = item.detach().clone()
+    for item in originals:
+        if (inner := torch_internals.uncompiled(item)) is not item and not isinstance(item, types.MethodType):
+            memo[id(item)] = copy.deepcopy(inner, memo)
+    try:
+        return copy.deepcopy(policy, memo)
+    except Exception as error:
+        _refuse(f"copying it raised {message_of(error)}")
+
+
+def copy_apart(policy: object) -> object:
+    """An eager copy that shares no module or weight with ``policy``."""
+    policy = torch_internals.uncompiled(policy)
+    if isinstance(policy, LossModule):
+        raise TypeError("policy is a loss module. Pass the actor inside it, such as loss.actor_network.")
+    originals = references.reachable(policy)
+    duplicate = _deep_copy(policy, originals)
+    own: set[int] = set()
+    if isinstance(duplicate, nn.Module):
+        torch_internals.strip_compilation(duplicate)
+        own = {id(parameter) for parameter in duplicate.parameters()}
+        for parameter in duplicate.parameters():
+            parameter.grad = None
+    live = {id(buffer) for buffer in policy.buffers()} if isinstance(policy, nn.Module) else set()
+    live |= {id(item) for item in originals if isinstance(item, nn.Module | nn.Parameter)}
+    for item in references.reachable(duplicate):
+        if id(item) in live:
+            _refuse(f"the copy still uses the original's {type(item).__name__}, through a function or a global")
+        if isinstance(item, nn.Parameter) and id(item) not in own:
+            _refuse("it has weights that .parameters() does not list, as TensorDictModule(net.forward) has")
+        if torch_internals.uncompiled(item) is not item:
+            _refuse("it calls a compiled function that training shares")
+        if isinstance(item, nn.Module):
+            _check_hooks(item)
+    return duplicate
+
+
+def from_factory(factory: Callable[[Any], object], env: object) -> tuple[object, list[Finding]]:
+    """A policy that is the worker's own, whatever the factory hands out."""
+    held = references.reachable(factory)
+    policy = factory(env)
+    if isinstance(policy, nn.Module):
+        loaded = (*policy.modules(), *weights.tensors_of(policy).values(), *weights.attribute_owners(policy).values())
+        if not {id(item) for item in held}.isdisjoint(map(id, loaded)):
+            return copy_apart(policy), []  # it handed out something live, which loading would overwrite
+        policy = torch_internals.uncompiled(policy)
+        torch_internals.strip_compilation(policy)
+    text = (
+        "policy_factory's policy uses a trainable module from outside, which no snapshot holds. "
+        "Build a new module in the factory, and pass the live one as the weights."
+    )
+    shares = references.trainable(held) & references.trainable(references.reachable(policy))
+    return policy, [Finding("uncaptured-state", text)] if shares else []

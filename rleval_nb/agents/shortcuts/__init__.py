@@ -1,0 +1,1 @@
+"""Stock modules as NumPy functions."""

@@ -1,0 +1,89 @@
+"""What the kinds share whose policy is torch code. The worker's copy runs uncompiled and in eval mode."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+
+import torch
+from tensordict.nn import set_composite_lp_aggregate
+from torch import nn
+
+from rleval_nb.adapters import draws, references, torch_internals, weights
+from rleval_nb.adapters.weights import Weights
+from rleval_nb.agents.base import Agent, Context
+from rleval_nb.agents.copying import copy_apart
+from rleval_nb.envs.batch import Batch
+from rleval_nb.errors import EvaluationError
+from rleval_nb.findings import Finding
+
+
+def _refuse_nan(module: nn.Module) -> None:
+    # An argmax would turn NaN into a plausible action.
+    with draws.unredirected():
+        for name, parameter in module.named_parameters():
+            if parameter.is_floating_point() and parameter.sum().isnan() and parameter.isnan().any():
+                raise EvaluationError(
+                    f"The weight '{name}' holds NaN, so there is no finite 'action' for episode 0 at step 0 "
+                    "or any other. Training has diverged: go back to an earlier snapshot."
+                )
+
+
+class TorchAgent(Agent):
+    capture = staticmethod(weights.copy_weights)
+    load = staticmethod(weights.load_weights)
+    copy = staticmethod(copy_apart)
+
+    @staticmethod
+    def has_state(policy: object) -> bool:
+        return isinstance(policy, nn.Module)
+
+    def __init__(self, policy: object, context: Context) -> None:
+        super().__init__(policy, context)
+        self._module = policy if isinstance(policy, nn.Module) else nn.Module()
+        (self._module if context.device is None else self._module.to(context.device)).eval()
+        draws.drop_own_generators(self._module)
+        modules = list(self._module.modules())
+        self._attributes = weights.attributes_of(self._module)
+        self._has_user_code = not all(references.is_library(type(module)) for module in modules)
+        self._aggregates = torch_internals.log_prob_aggregation(self._module)
+        self._fresh: Weights | None = None
+        self._initial: Weights | None = None
+        self._is_untouched = True
+        self._sparing = draws.sparing_for([*modules, *references.reachable(policy)])
+        self.device = torch.device(context.device) if context.device else weights.device_of(self._module)
+        self.slow_parts = [getattr(policy, "__name__", type(policy).__name__)]
+
+    def _load(self, given: Weights | None) -> list[Finding]:
+        findings, module = list[Finding](), self._module
+        if given is None:
+            if self._initial is None and not self._is_untouched:
+                raise EvaluationError("The snapshot has no weights. Pass the weights that it should be scored with.")
+            given = self._initial = self._initial or weights.copy_weights(module)
+            text = "No weights have been given, so policy_factory's own were evaluated."
+            findings += [Finding("no-weights", text)] if given.tensors else []
+        elif lacking := weights.missing_extra_state(given, module):
+            names = ", ".join(f"'{name or 'policy'}'" for name in lacking)
+            text = f"The weights lack the extra state of {names}, so the worker's policy kept its own."
+            findings.append(Finding("missing-extra-state", text))
+        attributes, differences = {**self._attributes, **given.attributes}, list[Finding]()
+        if self.context.from_factory:
+            attributes, differences = weights.adopt_attributes(self._attributes, given.attributes)
+        self._fresh, self._is_untouched = replace(given, attributes=attributes), False
+        self.load(self._fresh, module)
+        _refuse_nan(module)
+        return findings + differences
+
+    @contextmanager
+    def playing(self, weights: Weights | None, exploration_type: str) -> Iterator[list[Finding]]:
+        if self._module is not self.policy and weights is not None and weights.tensors:
+            raise EvaluationError("The policy is a plain callable, which cannot take weights. Use an nn.Module.")
+        self._exploration_type, aggregates = exploration_type, self._aggregates
+        try:
+            with nullcontext() if aggregates is None else set_composite_lp_aggregate(aggregates, thread_local=True):
+                yield self._load(weights) if self._module is self.policy else []
+        finally:
+            self._fresh = None  # holds no snapshot between evaluations
+
+    def start(self, batch: Batch) -> None:
+        if self._has_user_code and self._fresh is not None:  # which may have changed itself in the last round
+            self.load(self._fresh, self._module)

@@ -1,0 +1,1 @@
+"""A file for each check. base.py has the seam."""

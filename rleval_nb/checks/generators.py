@@ -1,0 +1,60 @@
+"""Whether the evaluation's thread touches a global random generator, which it shares with training."""
+
+import random
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from rleval_nb.adapters import references, stacks
+from rleval_nb.checks.base import Check, Setup
+from rleval_nb.findings import Finding
+from rleval_nb.rollout.job import Job, Outcome
+
+_ENTRY_POINTS = frozenset(
+    {"forward", "__call__", "step", "reset", "_step", "_reset", "_set_seed", "_call", "_apply_transform"}
+    | {"observation", "action", "reward"}
+)
+
+
+def _global_generator(item: object) -> str | None:
+    if not callable(item) or isinstance(item, torch.nn.Module):
+        return None
+    owner, name = getattr(item, "__self__", None), getattr(item, "__name__", "")
+    if item is np.random.seed or owner is getattr(np.random.rand, "__self__", ...):
+        return f"np.random.{name}"
+    return f"random.{name}" if owner is getattr(random.random, "__self__", ...) else None
+
+
+class Generators(Check):
+    codes = ("global-generator", "global-seed", "vmas-generators")
+
+    def on_setup(self, setup: Setup) -> Iterator[Finding]:
+        instances = setup.envs.instances
+        local = [each for each in stacks.local_stacks(instances.first) if not each.is_remote][:2]  # one worker for all
+        parts = [part for stack in local for part in (stack.core, *(layer.target for layer in stack.layers))]
+        parts += [setup.agent.policy, None if instances.is_borrowed else setup.config.env]
+        for owner in () if instances.draws.owns_process else parts:
+            reached = [] if isinstance(owner, stacks.CONTAINER_TYPES) else references.reachable(owner, _ENTRY_POINTS)
+            if used := ", ".join(sorted(filter(None, map(_global_generator, reached)))):
+                text = (
+                    f"{getattr(owner, '__name__', type(owner).__name__)} uses a global random generator ({used}), "
+                    "which a thread cannot isolate. Evaluations may not repeat, and they change the numbers that "
+                    "training draws. Use backend='process', or give it a generator of its own."
+                )
+                yield Finding("global-generator", text)
+
+    def on_rollout(self, setup: Setup, job: Job, outcome: Outcome) -> Iterator[Finding]:
+        instances = setup.envs.instances
+        if instances.built_vmas:
+            text = (
+                "Building a VMAS env swaps the global random generators for a moment, which disturbs any "
+                "training that runs just then. Use backend='process', or evaluate once before training."
+            )
+            yield Finding("vmas-generators", text)
+        if instances.draws.undid_seeding and not instances.draws.owns_process:
+            text = (
+                "The env or a factory seeds torch's global generator. That was undone at once, but a draw by training "
+                "within those microseconds would differ. backend='process' rules it out."
+            )
+            yield Finding("global-seed", text, is_note=True)

@@ -1,0 +1,29 @@
+"""Whether the policy was fed what it saw in training."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from rleval_nb.checks.base import Check
+from rleval_nb.checks.samples import TOO_FEW_SAMPLES, running
+from rleval_nb.findings import Finding
+from rleval_nb.records import Evaluation
+
+FAR_EXTREME = 20.0
+FAR_MEAN = 6.0
+
+
+class Inputs(Check):
+    codes = ("out-of-range",)
+
+    def on_result(self, evaluation: Evaluation, previous: Evaluation | None) -> Iterator[Finding]:
+        for each, is_early in running(evaluation, TOO_FEW_SAMPLES):
+            mean, _, low, high = np.zeros((4, 1)) if each.inputs is None else each.inputs
+            extreme = np.maximum(np.abs(low), np.abs(high))
+            if (far := (extreme > FAR_EXTREME) | (np.abs(mean) > FAR_MEAN)).any():
+                text = (
+                    f"{each.naming(far)}: inputs lie far outside the training range, up to {extreme[far].max():.3g} "
+                    "scales from the mean. Check that the evaluation env gives the same observations as the "
+                    "training env."
+                )
+                yield Finding("out-of-range", text, is_note=is_early)

@@ -1,0 +1,40 @@
+"""Whether a normaliser has seen enough data, and goes on seeing more."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from rleval_nb.checks.base import Check
+from rleval_nb.findings import Finding
+from rleval_nb.records import Evaluation, Normalizer, is_reward
+
+TOO_FEW_SAMPLES = 30
+EARLY_SAMPLES = 1_000
+
+
+def running(evaluation: Evaluation, least: float = 0) -> Iterator[tuple[Normalizer, bool]]:
+    """Each running normaliser of observations with at least so many samples, and whether it is still early."""
+    for each in evaluation.normalizers:
+        # Constants make no claim about the data, and rewards do not reach the return through these.
+        if each.count is not None and each.count >= least and not is_reward(each.key):
+            yield each, each.count < EARLY_SAMPLES
+
+
+class Samples(Check):
+    codes = ("few-samples", "static-statistics")
+
+    def on_result(self, evaluation: Evaluation, previous: Evaluation | None) -> Iterator[Finding]:
+        earlier = previous.normalizers if previous and evaluation.step > previous.step else ()
+        for each, is_early in running(evaluation):
+            if is_early:
+                text = f"{each.naming()}: too few samples ({each.count:,.0f}) for settled statistics."
+                text += " Expect them to move as training collects more."
+                yield Finding("few-samples", text, is_note=(each.count or 0) >= TOO_FEW_SAMPLES)
+            same = (b for b in earlier if (b.model_id, b.key, b.count) == (each.model_id, each.key, each.count))
+            if any(np.array_equal(before.loc, each.loc) for before in same):
+                cure = "A collector may be updating a clone of it: pass the collector as train_env."
+                text = (
+                    f"{each.naming()}: the statistics stand still while training advances. The count has stayed at "
+                    f"{each.count:,.0f}. {'It is frozen in training.' if each.frozen_in_training else cure}"
+                )
+                yield Finding("static-statistics", text, is_note=each.frozen_in_training)

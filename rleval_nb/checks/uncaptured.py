@@ -1,0 +1,32 @@
+"""Whether the env or the policy depends on state that no snapshot holds."""
+
+from collections.abc import Iterator
+
+import torch
+
+from rleval_nb.adapters import references, stacks, weights
+from rleval_nb.checks.base import Check, Setup
+from rleval_nb.findings import Finding
+
+
+class Uncaptured(Check):
+    codes = ("live-module", "uncaptured-state", "uncaptured-attribute")
+
+    def on_setup(self, setup: Setup) -> Iterator[Finding]:
+        policy, live = setup.agent.policy, references.trainable(setup.captured_by_factory)
+        layers = [layer.target for layer in stacks.unwrap(setup.envs.instances.first).layers]
+        if live and live & references.trainable(references.reachable(layers)):
+            text = (
+                "The evaluation env uses a trainable module from outside its factory, which no snapshot holds. "
+                "Make it part of the policy, or build it in the factory and pass its weights in weights_dict."
+            )
+            yield Finding("live-module", text)
+        if setup.config.policy_factory is None and not setup.agent.has_state(policy) and weights.is_helper(policy):
+            text = "The policy is an object whose arrays no snapshot holds, so they never change. Make it an nn.Module."
+            yield Finding("uncaptured-state", text)
+        if isinstance(policy, torch.nn.Module) and any(isinstance(m, torch.jit.ScriptModule) for m in policy.modules()):
+            text = (
+                "The policy has a TorchScript module, whose plain attributes no snapshot holds, so they never change. "
+                "If training changes any, register them as buffers."
+            )
+            yield Finding("uncaptured-attribute", text)

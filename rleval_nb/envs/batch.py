@@ -1,0 +1,114 @@
+"""What envs and agents hand each other: entries by key, with a row for each episode."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+
+from rleval_nb.adapters.draws import unredirected
+from rleval_nb.adapters.torch_internals import as_array
+from rleval_nb.records import Key
+
+CPU = torch.device("cpu")
+TensorDictFunction = Callable[[TensorDictBase], TensorDictBase]
+
+
+class Batch(Protocol):
+    def keys(self) -> Iterable[Key]: ...
+    def get(self, key: Key, /) -> Any: ...
+    def put(self, key: Key, value: np.ndarray | torch.Tensor) -> None: ...
+
+    def array(self, key: Key) -> np.ndarray | None:
+        """A view with rows first. None if there is no such entry, or if it is not numbers."""
+
+    def tensor(self, key: Key, device: torch.device = CPU) -> torch.Tensor:
+        """As a torch policy gets it. Raises KeyError."""
+
+    def shape(self, group: tuple[str, ...]) -> tuple[int, ...]:
+        """The batch shape of a nested group of entries, or of the root."""
+
+    def apply(self, function: TensorDictFunction, device: torch.device) -> None:
+        """Calls a function on the entries, and takes in what it returns."""
+
+    def to_tensordict(self) -> TensorDictBase:
+        """A copy, with one batch dimension."""
+
+
+def as_tensor(value: Any, device: torch.device = CPU) -> Any:
+    if not isinstance(value, np.ndarray):
+        return value
+    with unredirected():
+        tensor = torch.from_numpy(value.copy())  # a policy may write to its input
+        return tensor if device.type == "cpu" else tensor.to(device)
+
+
+class ArrayBatch(dict[Key, Any]):
+    """A Batch of NumPy arrays, with "done" among them. What a torch policy writes stays a tensor."""
+
+    def put(self, key: Key, value: np.ndarray | torch.Tensor) -> None:
+        self[key] = as_array(value)
+
+    def array(self, key: Key) -> np.ndarray | None:
+        value = self.get(key)
+        return value if type(value) is np.ndarray else as_array(value) if isinstance(value, torch.Tensor) else None
+
+    def tensor(self, key: Key, device: torch.device = CPU) -> torch.Tensor:
+        return as_tensor(self[key], device)
+
+    def shape(self, group: tuple[str, ...]) -> tuple[int, ...]:
+        return (len(self["done"]),)
+
+    def _tensordict(self, device: torch.device) -> TensorDictBase:
+        return TensorDict({key: as_tensor(value, device) for key, value in self.items()}, self.shape(()))
+
+    def apply(self, function: TensorDictFunction, device: torch.device) -> None:
+        self.update(function(self._tensordict(device)).items(True, True))
+
+    def to_tensordict(self) -> TensorDictBase:
+        copy = ArrayBatch(self)
+        if "reward" in self:
+            copy["reward"] = as_array(self["reward"]).astype(np.float32)  # as TorchRL's is
+        return copy._tensordict(CPU)
+
+
+class TensorDictBatch:
+    """A Batch in a TorchRL env's own tensordict, which stays on the env's device."""
+
+    def __init__(self, data: TensorDictBase, device: torch.device) -> None:
+        self.data, self._device = data, device
+
+    def keys(self) -> Iterable[Key]:
+        return self.data.keys(True, True)
+
+    def get(self, key: Key) -> Any:
+        return self.data.get(key, None)
+
+    def put(self, key: Key, value: np.ndarray | torch.Tensor) -> None:
+        if isinstance(value, np.ndarray):
+            value = torch.from_numpy(value.reshape(*self.data.shape, *value.shape[1:]).copy())
+        is_elsewhere = isinstance(value, torch.Tensor) and value.device != self._device
+        self.data.set(key, value.to(self._device) if is_elsewhere else value)
+
+    def array(self, key: Key) -> np.ndarray | None:
+        value = self.data.get(key, None)
+        if not isinstance(value, torch.Tensor):
+            return None
+        return as_array(value).reshape(self.data.shape.numel(), *value.shape[self.data.ndim :])
+
+    def tensor(self, key: Key, device: torch.device = CPU) -> torch.Tensor:
+        return self.data[key] if device == self._device else self.data[key].to(device)
+
+    def shape(self, group: tuple[str, ...]) -> tuple[int, ...]:
+        nested = self.data.get(group, None) if group else None
+        return tuple((self.data if nested is None else nested).batch_size)
+
+    def apply(self, function: TensorDictFunction, device: torch.device) -> None:
+        data = self.data if device == self._device == CPU else self.data.to(device)
+        if (output := function(data)) is not data:
+            data.update(output)
+        self.data = data if device == self._device else data.to(self._device)
+
+    def to_tensordict(self) -> TensorDictBase:
+        return (self.data.reshape(-1) if self.data.ndim > 1 else self.data).clone()

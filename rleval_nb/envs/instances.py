@@ -1,0 +1,140 @@
+"""The evaluation envs of one worker."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from functools import cached_property
+from typing import Any
+
+import gymnasium as gym
+from torchrl.envs import DoubleToFloat, EnvBase, GymWrapper, TransformedEnv
+from torchrl.record import VideoRecorder
+
+from rleval_nb.adapters import stacks
+from rleval_nb.adapters.isolation import Draws, Stream
+from rleval_nb.envs import vmas
+from rleval_nb.errors import Cancelled, EvaluationError
+from rleval_nb.normalizers import freezing
+
+
+class _Spaces(gym.Env[Any, Any]):
+    """The spaces of one row of a vector env. TorchRL refuses to wrap Gymnasium's default kind."""
+
+    def __init__(self, env: gym.vector.VectorEnv) -> None:
+        self.observation_space, self.action_space = env.single_observation_space, env.single_action_space
+
+
+class Instances:
+    """Builds envs as rows need them, and closes the ones that it built."""
+
+    def __init__(
+        self, source: Any, draws: Draws, *, is_env: Callable[[object], bool], is_training: Callable[[object], bool]
+    ) -> None:
+        self._source, self.draws, self._is_env, self._is_training_env = source, draws, is_env, is_training
+        self._envs: list[Any] = []
+        self._wrapped: dict[int, EnvBase] = {}
+        self._ready: set[int] = set()  # those that have this evaluation's statistics
+        self._guards_seeds = True
+        self.is_borrowed = is_env(source)
+        self.frozen = freezing.Frozen({}, {}, {}, {})
+        self.is_cancelled: Callable[[], bool] = lambda: False
+        self.built_vmas = False
+
+    def _build(self) -> Any:
+        if isinstance(self._source, str | gym.envs.registration.EnvSpec):
+            return gym.make(self._source, disable_env_checker=True)
+        restore_vmas = vmas.save_shared_state()
+        with self.draws.using(Stream(0)), self.draws.guarding_seeds() if self._guards_seeds else nullcontext():
+            env = self._source()
+        self._guards_seeds = self.draws.undid_seeding  # watching is slow, so stop if nothing showed
+        if not self._is_env(env):
+            raise EvaluationError(
+                f"The env factory returned a {type(env).__name__}. Return a TorchRL or a Gymnasium env."
+            )
+        if vmas.simulator_of(stacks.unwrap(env).base) and not self.draws.owns_process:
+            restore_vmas()
+            self.built_vmas = True
+        return env
+
+    def _add(self) -> bool:
+        env = self._source if self.is_borrowed else self._build()
+        if self._is_training_env(env):
+            raise EvaluationError(
+                "The evaluation env is the training env, or shares a transform with it, so evaluating would change "
+                "training. Pass a function that builds a new env with new transforms."
+            )
+        if self._envs and stacks.unwrap(env).core is stacks.unwrap(self._envs[0]).core:
+            self.is_borrowed = True  # the factory hands out one and the same env
+            return False
+        if self._envs and not stacks.identities(env).isdisjoint(stacks.identities(self._envs[0])):
+            self.close()
+            raise EvaluationError(
+                "The env factory puts one and the same transform into each env, so episodes would mix. "
+                "Create the transforms inside the factory."
+            )
+        if not self.is_borrowed:
+            stacks.unshare_buffers(env)
+        self._envs.append(env)
+        return True
+
+    def take(self, count: int, frozen: bool = True) -> list[Any]:
+        """Up to ``count`` envs. Unless ``frozen`` is False, they have this evaluation's statistics."""
+        while len(self._envs) < count and self._add():
+            self.check_cancelled()
+        for env in self._envs[:count] if frozen else ():
+            if id(env) not in self._ready:
+                freezing.install(env, "env", self.frozen)
+                self._ready.add(id(env))
+        return self._envs[:count]
+
+    @property
+    def first(self) -> Any:
+        return self.take(1, frozen=False)[0]
+
+    @property
+    def rows(self) -> int | None:
+        return stacks.batch_rows(self.first)
+
+    @cached_property
+    def view(self) -> EnvBase:
+        """The first env as a TorchRL env, for its specs. An env of another library stays as it is."""
+        return self.as_torchrl(_Spaces(self.first) if isinstance(self.first, gym.vector.VectorEnv) else self.first)
+
+    def freeze(self, frozen: freezing.Frozen) -> set[str]:
+        """Begins an evaluation. Returns the ids of the states that found their transform."""
+        self.frozen, self._ready = frozen, {id(self.first)}
+        return freezing.install(self.first, "env", frozen)
+
+    def check_cancelled(self) -> None:
+        if self.is_cancelled():
+            raise Cancelled
+
+    def recorders(self) -> list[VideoRecorder]:
+        return [layer.target for layer in stacks.unwrap(self.first).layers if isinstance(layer.target, VideoRecorder)]
+
+    def can_grow(self) -> bool:
+        # A recorder expects whole episodes, one after the other.
+        return not self.is_borrowed and not self.recorders() and (len(self._envs) > 1 or self._add())
+
+    def as_torchrl(self, env: object) -> EnvBase:
+        """The env itself, or a TorchRL view of a Gymnasium env, with float32 observations."""
+        if not isinstance(env, gym.Env | gym.vector.VectorEnv):
+            return env
+        if id(env) not in self._wrapped:
+            wrapped = GymWrapper(env, categorical_action_encoding=True)
+            vars(wrapped)["close"] = lambda **_: None  # or collecting it would close an env that is not its own
+            self._wrapped[id(env)] = TransformedEnv(wrapped, DoubleToFloat(), auto_unwrap=False)
+        return self._wrapped[id(env)]
+
+    def release(self) -> None:
+        """Ends an evaluation. A borrowed env goes back as it came, apart from its frozen normalisers."""
+        self.is_cancelled = lambda: False
+        for env in self._envs if self.is_borrowed else ():
+            stacks.restore(env)
+
+    def close(self) -> None:
+        built, self._envs = self._envs, []
+        self._wrapped.clear()
+        vars(self).pop("view", None)
+        with ExitStack() as closing:  # one broken env must not keep the others open
+            for env in () if self.is_borrowed else built:
+                closing.callback(stacks.close, env)

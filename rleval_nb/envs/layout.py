@@ -1,0 +1,143 @@
+"""Describes an evaluation env as plain data, wherever its layers live."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+from tensordict import unravel_key
+from torchrl.envs import (
+    AutoResetTransform,
+    CatTensors,
+    DTypeCastTransform,
+    FrameSkipTransform,
+    ObservationNorm,
+    RenameTransform,
+    RewardSum,
+    StepCounter,
+    Transform,
+)
+
+from rleval_nb.adapters import stacks
+from rleval_nb.normalizers.registry import kind_of
+from rleval_nb.records import Key
+
+_ROLES = {"sum": RewardSum, "skip": FrameSkipTransform, "carrier": (DTypeCastTransform, RenameTransform, CatTensors)}
+_GYM_REWARD_WRAPPERS = (gym.RewardWrapper, gym.vector.VectorRewardWrapper)
+# Gymnasium adds these itself, and they change nothing.
+_UNLISTED = {"PassiveEnvChecker", "OrderEnforcing"}
+_NAMED_SETTINGS = ("max_steps", "_max_episode_steps", "clamp_min", "clamp_max", "low", "high", "frame_skip")
+
+
+@dataclass(frozen=True)
+class LayerInfo:
+    model_id: str
+    name: str
+    _: KW_ONLY
+    role: str  # "running" (normaliser), "sum", "skip" (of frames), "carrier" (moves values unchanged) or "other"
+    in_keys: tuple[Key, ...] = ()
+    out_keys: tuple[Key, ...] = ()
+    substitutable: bool = False  # a normaliser whose whole behaviour we know
+    moves: dict[Key, tuple[Key, int | None]] = field(default_factory=dict)  # to a key, at an offset
+    cap: int | None = None
+    is_gym_wrapper: bool = False
+    resets_itself: bool = False
+
+
+@dataclass(frozen=True)
+class Layout:
+    name: str
+    layers: tuple[LayerInfo, ...]  # innermost first
+    seeds_each_row: bool
+
+    @property
+    def has_cap(self) -> bool:
+        return any(layer.cap is not None for layer in self.layers)
+
+    @property
+    def description(self) -> str:
+        return " > ".join([self.name, *(layer.name for layer in self.layers if layer.name not in _UNLISTED)])
+
+
+def _keys(keys: Sequence[Key] | None) -> tuple[Key, ...]:
+    return tuple(unravel_key(key) for key in keys or ())
+
+
+def _moves(transform: Transform) -> dict[Key, tuple[Key, int | None]]:
+    if isinstance(transform, RenameTransform):
+        return {a: (b, None) for a, b in zip(_keys(transform.in_keys), _keys(transform.out_keys), strict=True)}
+    moves: dict[Key, tuple[Key, int | None]] = {}
+    if isinstance(transform, CatTensors) and transform.dim == -1:
+        spec, offset = transform.parent.observation_spec, 0
+        for key in _keys(transform.in_keys):
+            if key not in spec.keys(True) or spec[key].ndim == spec.ndim:
+                break
+            moves[key] = (unravel_key(transform.out_keys[0]), offset)
+            offset += spec[key].shape[-1]
+    return moves
+
+
+def _name(target: object) -> str:
+    names = _NAMED_SETTINGS + (("loc", "scale") if type(target).__name__ == "RewardScaling" else ())
+    own = {**vars(target), **dict(target.named_buffers(recurse=False) if isinstance(target, Transform) else ())}
+    values = [own[name] for name in (*names, "min_reward", "max_reward") if own.get(name) is not None]
+    shown = [f"{float(v):g}" for v in values if isinstance(v, int | float) or getattr(v, "ndim", None) == 0]
+    return type(target).__name__ + (f"({', '.join(shown)})" if shown else "")
+
+
+def _describe_layer(layer: stacks.Layer) -> LayerInfo:
+    target = layer.target
+    info = partial(LayerInfo, layer.model_id, _name(target), is_gym_wrapper=not isinstance(target, Transform))
+    if kind := kind_of(target):
+        in_keys, out_keys = (tuple(pair[side] for pair in kind.keys(target)) for side in (0, 1))
+        role = "running" if kind.is_running else "other"
+        return info(role=role, in_keys=in_keys, out_keys=out_keys, substitutable=kind.can_substitute(target))
+    if not isinstance(target, Transform):
+        keys = ("reward",) if isinstance(target, _GYM_REWARD_WRAPPERS) else ()
+        return info(role="other", in_keys=keys, out_keys=keys, cap=vars(target).get("_max_episode_steps"))
+    if isinstance(target, StepCounter):
+        return info(role="carrier", cap=target.max_steps if target.update_done else None)
+    role = next((role for role, types in _ROLES.items() if isinstance(target, types)), "other")
+    in_keys, out_keys, resets = _keys(target.in_keys), _keys(target.out_keys), isinstance(target, AutoResetTransform)
+    return info(role=role, in_keys=in_keys, out_keys=out_keys, moves=_moves(target), resets_itself=resets)
+
+
+def _core_name(core: object) -> str:
+    spec = vars(core).get("spec")
+    if isinstance(spec, gym.envs.registration.EnvSpec):
+        plain = {k: v for k, v in spec.kwargs.items() if isinstance(v, int | float | str) and k != "render_mode"}
+        return spec.id + (f"({', '.join(f'{k}={v!r}' for k, v in sorted(plain.items()))})" if plain else "")
+    scenario = vars(core).get("scenario_name") or vars(core).get("env_name")
+    return type(core).__name__ + (f"({scenario})" if isinstance(scenario, str) else "")
+
+
+def describe(env: Any, path: str = "env") -> Layout:
+    """Also starts the workers of batched envs."""
+    stack = stacks.unwrap(env, path)
+    stacks.start_workers(stack)
+    for layer in stack.layers:
+        if isinstance(layer.target, ObservationNorm) and not layer.target.initialized:
+            stacks.replace_value_maps(layer.target, lambda x: x, lambda x: x)  # or reading the specs would raise
+    if stack.base is not None:
+        env.output_spec  # noqa: B018  (transforms work out their keys when the specs are first read)
+    layers = tuple(_describe_layer(layer) for layer in stack.layers)
+    if stack.is_container:
+        inner = stacks.map_workers(stack, describe, stack.worker_path)
+        names = " + ".join(dict.fromkeys(each.name for each in inner))
+        return Layout(names, inner[0].layers + layers, all(each.seeds_each_row for each in inner))
+    batched = isinstance(stack.core, gym.vector.VectorEnv) or (stacks.batch_rows(stack.base) or 1) > 1
+    return Layout(_core_name(stack.core), layers, not batched)
+
+
+def follow(layout: Layout, model_id: str, key: Key) -> tuple[Key, int | None] | None:
+    """Where the output ``key`` of a layer is by the time the policy reads it. None if it is normalised again."""
+    position = [layer.model_id for layer in layout.layers].index(model_id)
+    offset = None
+    for layer in layout.layers[position + 1 :]:
+        if layer.substitutable and key in layer.out_keys:
+            return None
+        if key in layer.moves:
+            key, shift = layer.moves[key]
+            offset = offset if shift is None else (offset or 0) + shift
+    return key, offset

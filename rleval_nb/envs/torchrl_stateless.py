@@ -1,0 +1,34 @@
+"""One TorchRL env that keeps its state in the tensordict: reset for each row, then stepped as a batch."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from tensordict import TensorDictBase
+from torchrl.envs import EnvBase
+
+from rleval_nb.adapters import stacks
+from rleval_nb.envs import transforms
+from rleval_nb.envs.base import Infos
+from rleval_nb.envs.instances import Instances
+from rleval_nb.envs.torchrl_base import TorchRLBatch, stack_rows
+
+
+class TorchRLStateless(TorchRLBatch):
+    @staticmethod
+    def accepts(env: object) -> bool:
+        stack = stacks.unwrap(env)
+        return isinstance(env, EnvBase) and not (env.ndim or stack.base.batch_locked) and stack.gym_env is None
+
+    def __init__(self, instances: Instances) -> None:
+        super().__init__(instances)
+        transforms.known_layers(self._env)  # any other may keep state of its own
+
+    def batch_size(self, wanted: int) -> tuple[int, bool]:
+        return wanted, False
+
+    def _reset(self, seeds: Sequence[int], live: np.ndarray) -> TensorDictBase:
+        self._rows = len(seeds)
+        return stack_rows([self._start(self._env, [seed]).clone() for seed in seeds])
+
+    def infos(self) -> Infos:
+        return [{}] * self._rows

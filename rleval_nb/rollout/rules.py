@@ -1,0 +1,115 @@
+"""The rules for rewards, done flags, success and finiteness, which hold for every kind of env and agent."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from rleval_nb.envs.base import BOOKKEEPING, Infos, Specs, Step
+from rleval_nb.envs.batch import Batch
+from rleval_nb.errors import EvaluationError
+from rleval_nb.records import Key, key_label, key_parts
+
+# A NaN in one of these would vanish in an argmax. Infinities are how masks are written.
+_ACTION_SCORES = ("logits", "probs", "action_value")
+
+
+@dataclass
+class NotFinite(Exception):
+    row: int
+    key: Key
+    what: str
+
+
+def _check_finite(values: np.ndarray, live: np.ndarray, key: Key, what: str, allow_infinite: bool = False) -> bool:
+    """Raises for a live row. Returns whether the others are finite too."""
+    if values.dtype.kind != "f":
+        return True
+    # For the few values of a step, Python's sum beats NumPy's overhead.
+    if math.isfinite(sum(values.ravel().tolist()) if values.size <= 64 else np.add.reduce(values, axis=None)):
+        return True
+    bad = (np.isnan(values) if allow_infinite else ~np.isfinite(values)).reshape(len(live), -1).any(axis=1)
+    if (rows := np.flatnonzero(bad & live)).size:
+        raise NotFinite(int(rows[0]), key, what)
+    return not bad.any()
+
+
+def _entry(outcome: Batch, key: Key, argument: str) -> np.ndarray:
+    if (values := outcome.array(key)) is None:
+        listed = ", ".join(sorted(f"'{key_label(each)}'" for each in outcome.keys()))  # noqa: SIM118
+        raise EvaluationError(f"The env gives no '{key_label(key)}', which {argument} names. It gives: {listed}.")
+    return values if values.ndim == 2 else values.reshape(len(values), -1)
+
+
+def _every_agent(flags: Sequence[np.ndarray]) -> np.ndarray:
+    """True for the rows in which all entries of all the arrays are."""
+    if len(flags) == 1 and flags[0].shape[1:] == (1,) and flags[0].dtype == bool:
+        return flags[0][:, 0]
+    return np.asarray(np.concatenate([each.reshape(len(each), -1) for each in flags], axis=1).all(axis=1))
+
+
+class Rules:
+    """For one evaluation. ``cap`` is the number of steps after which an episode is truncated."""
+
+    def __init__(
+        self, specs: Specs, *, rewards: Sequence[Key], dones: Sequence[Key], success: Key | None, cap: int | None
+    ) -> None:
+        self.reward_keys, self._done_keys, self._success_key, self.cap = rewards, dones, success, cap
+        self.saw_success = False
+        self._actions = specs.actions
+        # A sum of rewards is checked as a reward.
+        self._floats = [k for k, floats in specs.observations.items() if floats and key_parts(k)[-1] not in BOOKKEEPING]
+        ends = [key for key in specs.dones if isinstance(key, str)] or specs.dones  # the root's, or every group's
+        self._flags = {n: [key for key in ends if key_parts(key)[-1] == n] for n in ("done", "terminated", "truncated")}
+
+    def check_observations(self, batch: Batch, live: np.ndarray) -> None:
+        for key in self._floats:
+            try:
+                values = batch.array(key)
+            except RuntimeError:  # agents of different shapes
+                continue
+            if values is not None and not _check_finite(values, live, key, "observation"):
+                batch.put(key, batch.tensor(key).nan_to_num(0.0, 0.0, 0.0))  # in a finished row
+
+    def check_actions(self, batch: Batch, live: np.ndarray) -> None:
+        """Also turns them into the form that the env takes."""
+        for name in _ACTION_SCORES:
+            if (scores := batch.array(name)) is not None:
+                _check_finite(scores, live, name, "action", allow_infinite=True)
+        for spec in self._actions:
+            if (values := batch.array(spec.key)) is None:
+                name = key_label(spec.key)
+                raise EvaluationError(f"The policy wrote no '{name}', which the env needs. Check its out_keys.")
+            if not _check_finite(values, live, spec.key, "action"):
+                values = np.nan_to_num(values, posinf=0, neginf=0)  # in a finished row
+            batch.put(spec.key, values if values.shape[1:] == spec.shape else spec.convert(values))
+
+    def rewards(self, step: Step, live: np.ndarray) -> list[np.ndarray]:
+        """For each reward key, an array by row and agent."""
+        found = []
+        for key in self.reward_keys:
+            found.append(step.tapped[key] if key in step.tapped else _entry(step.outcome, key, "reward_keys"))
+            _check_finite(found[-1], live, key, "reward")
+        return found
+
+    def flag(self, outcome: Batch, name: str) -> np.ndarray:
+        found = [values for key in self._flags[name] if (values := outcome.array(key)) is not None]
+        return _every_agent(found) if found else np.zeros(math.prod(outcome.shape(())), bool)
+
+    def done(self, outcome: Batch) -> np.ndarray:
+        done = self.flag(outcome, "done") | self.flag(outcome, "terminated")  # SerialEnv may leave "done" unset
+        if self._done_keys:
+            done |= _every_agent([_entry(outcome, key, "done_keys") for key in self._done_keys])
+        return done
+
+    def success(self, outcome: Batch, infos: Callable[[], Infos]) -> np.ndarray | None:
+        """From the env's entry, or else from its infos, which may have the flag on some steps only."""
+        if self._success_key is None:
+            return None
+        if (values := outcome.array(self._success_key)) is not None:
+            self.saw_success = True
+            return _every_agent([values])
+        name, found = key_parts(self._success_key)[-1], infos()
+        self.saw_success = self.saw_success or any(name in info for info in found)
+        return np.array([bool(info.get(name, False)) for info in found])
