@@ -2,10 +2,10 @@
 
 import threading
 import time
-import weakref
 from collections import deque
 from concurrent.futures import Future
 from contextlib import suppress
+from weakref import WeakMethod
 
 from torch import nn
 
@@ -37,7 +37,7 @@ class Buttons:
         self.is_attached = False
         self._subject: Given | Score = Given()
         self._serving = threading.Lock()
-        after_step = weakref.WeakMethod(self._after_optimiser_step)
+        after_step = WeakMethod(self._after_optimiser_step)
         self._safe_points = SafePoints(lambda: (method := after_step()) and method())
         self._kernel: kernel.Connection | None = None
 
@@ -45,7 +45,7 @@ class Buttons:
         """Starts to watch cells and optimisers. Call it on the kernel's main thread."""
         if not self.is_attached:
             self.is_attached = True
-            self._kernel = kernel.connect(self._safe_points.stop, weakref.WeakMethod(self._new_cell))
+            self._kernel = kernel.current() and kernel.Connection(self._safe_points.stop, WeakMethod(self._new_cell))
             if self._kernel is not None and self.kernel_hook:
                 self._safe_points.start()
                 self._new_cell()
@@ -118,7 +118,7 @@ class Buttons:
         if self._kernel is None:
             self.serve_clicks()
         else:
-            self._kernel.when_idle(weakref.WeakMethod(self.serve_clicks))
+            self._kernel.when_idle(WeakMethod(self.serve_clicks))
 
     def cancel(self) -> None:
         self.clicks.clear()

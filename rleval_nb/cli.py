@@ -11,6 +11,19 @@ from rleval_nb.errors import EvaluationError, StoreError
 from rleval_nb.runs import load_run, report
 from rleval_nb.view.summary import interval_text, number
 
+_COLUMNS = [
+    "folder",
+    "name",
+    "evaluations",
+    "step",
+    "final",
+    "95% interval",
+    "best",
+    "at step",
+    "confirmed",
+    "failures",
+]
+
 
 def _printable(text: str) -> str:
     """A stored name must not be able to send escape sequences to the terminal."""
@@ -18,31 +31,18 @@ def _printable(text: str) -> str:
 
 
 def _show(arguments: argparse.Namespace) -> int:
-    table = [
-        ["folder", "name", "evaluations", "step", "final", "95% interval", "best", "at step", "confirmed", "failures"]
-    ]
+    table = [_COLUMNS]
     for folder in arguments.runs:
         history = load_run(folder)._history
         latest, best = history.latest, history.best
         confirmed = history.confirmations.get(best.id) if best else None
-        table.append(
-            [
-                _printable(str(folder)),
-                _printable(history.name),
-                str(len(history.evaluations)),
-                *([f"{latest.step:,}", number(latest.mean), interval_text(latest.interval)] if latest else "---"),
-                *([number(best.mean), f"{best.step:,}"] if best else "--"),
-                number(confirmed.mean) if confirmed else "-",
-                str(len(history.failures)),
-            ]
-        )
+        row = [_printable(str(folder)), _printable(history.name), str(len(history.evaluations))]
+        row += [f"{latest.step:,}", number(latest.mean), interval_text(latest.interval)] if latest else "---"
+        row += [number(best.mean), f"{best.step:,}"] if best else "--"
+        table.append([*row, number(confirmed.mean) if confirmed else "-", str(len(history.failures))])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for row in table:
-        print(
-            "  ".join(
-                cell.ljust(w) if i < 2 else cell.rjust(w) for i, (cell, w) in enumerate(zip(row, widths, strict=True))
-            )
-        )
+        print(*((cell.ljust if i < 2 else cell.rjust)(widths[i]) for i, cell in enumerate(row)), sep="  ")
     return 0
 
 

@@ -7,8 +7,7 @@ from typing import Literal
 import numpy as np
 
 from rleval_nb import stats
-from rleval_nb.findings import Finding
-from rleval_nb.records import Evaluation
+from rleval_nb.records import Evaluation, Finding
 
 FEW_RUNS = 5
 
@@ -30,10 +29,8 @@ class Comparison:
 
     def __repr__(self) -> str:
         interval = self.interval and tuple(float(f"{bound:.4g}") for bound in self.interval)
-        return (
-            f"Comparison(verdict={self.verdict!r}, difference={self.difference:.4g}, "
-            f"interval={interval}, paired={self.paired})"
-        )
+        figures = f"difference={self.difference:.4g}, interval={interval}"
+        return f"Comparison(verdict={self.verdict!r}, {figures}, paired={self.paired})"
 
 
 def _differing(settings: Sequence[Mapping[str, object]]) -> list[str]:

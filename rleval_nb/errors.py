@@ -39,6 +39,5 @@ def traceback_of(error: BaseException) -> str:
 
 def require_extra(module: str, extra: str, purpose: str) -> None:
     if importlib.util.find_spec(module) is None:
-        raise ImportError(
-            f"{purpose} needs the '{extra}' extra. In your clone of rleval_nb, run: pip install '.[{extra}]'"
-        )
+        cure = f"In your clone of rleval_nb, run: pip install '.[{extra}]'"
+        raise ImportError(f"{purpose} needs the '{extra}' extra. {cure}")

@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import os
-import platform
-import time
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from importlib import metadata
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -22,18 +18,15 @@ from torch import nn
 from torchrl.envs import EnvBase, ExplorationType
 
 from rleval_nb import options
-from rleval_nb.agents import registry as agents
 from rleval_nb.buttons import Buttons
 from rleval_nb.engine import subscribers
 from rleval_nb.engine.backlog import BUSY_POLICIES, Origin
 from rleval_nb.engine.engine import Engine, Refused, rest_all
 from rleval_nb.engine.requests import CONFIRMATION_EPISODES, Confirm, Replay, Request, Score
 from rleval_nb.engine.scoring import Scorer, episode_table
-from rleval_nb.findings import Finding
 from rleval_nb.normalizers.registry import kind_of
-from rleval_nb.records import Event, Key, Notice, Opening, Takeover
-from rleval_nb.replay import ReplayResult
-from rleval_nb.result import Result
+from rleval_nb.records import Event, Finding, Key, Notice, Takeover
+from rleval_nb.result import ReplayResult, Result
 from rleval_nb.rollout.job import Settings, WorkerConfig
 from rleval_nb.run.journal import Journal
 from rleval_nb.runs import Run
@@ -42,22 +35,12 @@ from rleval_nb.snapshot.snapshot import Snapshot
 from rleval_nb.view.display import Presenter
 from rleval_nb.view.progress_bar import progress_bar
 from rleval_nb.view.summary import as_text
+from rleval_nb.workers.backends import BACKENDS, Backend
 
 if TYPE_CHECKING:
     from rleval_nb.view.dashboard import Dashboard
 
-_LIBRARIES = ("rleval-nb", "torch", "torchrl", "tensordict", "gymnasium", "numpy", "mujoco")
-_STUCK = (
-    "The evaluation thread is still busy in the env or a callback, and was left to finish. "
-    "A thread cannot be killed; backend='process' can."
-)
-
 WeightsDict = Mapping[str, object]
-
-
-def _versions() -> dict[str, str]:
-    found = {name: next(iter(metadata.distributions(name=name)), None) for name in _LIBRARIES}
-    return {"python": platform.python_version(), **{name: d.version for name, d in found.items() if d}}
 
 
 def _make_way(evaluator: weakref.ref[Evaluator], engine: weakref.ref[Engine], event: Event) -> None:
@@ -140,12 +123,8 @@ class Evaluator:
         collector_kwargs: Mapping[str, object] | None = None,
         episode_sampling: str | None = None,
     ) -> None:
-        if (policy is None) == (policy_factory is None):
-            raise ValueError("Pass either policy or policy_factory, and not both.")
-        if (agent := agents.kind_of(policy)) is None and policy is not None:
-            raise TypeError(f"policy must be callable, and a {type(policy).__name__} is not.")
-        options.check_callables(policy_factory=policy_factory, metrics_fn=metrics_fn)
-        options.check_callables(on_result=on_result, init_fn=init_fn)
+        agent = options.agent_for(policy, policy_factory)
+        options.check_callables(metrics_fn=metrics_fn, on_result=on_result, init_fn=init_fn)
         if logger is not None and not hasattr(logger, "log_scalar"):
             raise TypeError("logger must be a TorchRL logger, such as CSVLogger. For anything else, use on_result.")
         muted = options.check_mute(mute)
@@ -153,7 +132,8 @@ class Evaluator:
             if "ignored-argument" not in muted:
                 warnings.warn(str(Finding("ignored-argument", text)), stacklevel=2)
         options.one_of("busy_policy", busy_policy, BUSY_POLICIES)
-        workers = options.Backend(
+        options.one_of("backend", backend, BACKENDS)
+        workers = Backend(
             name="process" if weight_sync_schemes and backend == "thread" else backend,
             workers=options.whole_number("num_workers", num_workers, 1),
             schemes=weight_sync_schemes,
@@ -196,14 +176,10 @@ class Evaluator:
 
         # All arguments are good, so an earlier evaluator can now be asked to make way.
         rest_all()
-        folder = None if run_dir is None else Path(run_dir)
-
-        def opening(earlier_name: str | None) -> Opening:
-            label = name if name is not None else earlier_name or (folder.resolve().name if folder else "run")
-            return Opening(str(label), {**settings.recorded, **config.recorded}, _versions(), time.time())
-
-        journal = self._journal = Journal.for_writing(folder, opening, keep_best=keep_best, mute=muted)
-        engine = Engine(journal, scorer, worker=worker, busy_policy=busy_policy, idle_seconds=workers.idle_seconds)
+        recorded = settings.recorded | config.recorded
+        journal = self._journal = Journal.for_writing(run_dir, name, recorded, keep_best=keep_best, mute=muted)
+        idle_seconds = 120 if workers.name == "thread" else 900
+        engine = Engine(journal, scorer, worker=worker, busy_policy=busy_policy, idle_seconds=idle_seconds)
         self._engine, self._run, self._warner = engine, Run(journal), subscribers.Warner()
         self._buttons = Buttons(engine, journal, self._sources, settings=settings, kernel_hook=kernel_hook)
         self._presenter = Presenter(journal, weakref.ref(self._buttons))
@@ -343,7 +319,9 @@ class Evaluator:
         """
         self._buttons.cancel()
         if not self._engine.shutdown(timeout):
-            self._journal.publish(Notice(Finding("stuck-thread", _STUCK)))
+            text = "The evaluation thread is still busy in the env or a callback, and was left to finish. "
+            text += "A thread cannot be killed; backend='process' can."
+            self._journal.publish(Notice(Finding("stuck-thread", text)))
         had_dashboard = self._presenter.is_displayed
         self._presenter.close()
         self._journal.release()
@@ -411,9 +389,8 @@ class Evaluator:
         """
         if self.pending:
             raise RuntimeError("evaluate_episodes() cannot run while an evaluation is pending. Call wait() first.")
-        settings = self._settings
-        if seed is not None:
-            settings = replace(settings, seed=options.whole_number("seed", seed, 0))
+        first = self._settings.seed if seed is None else options.whole_number("seed", seed, 0)
+        settings = replace(self._settings, seed=first)
         score = Score.of(self._sources, *self._given(weights, step, weights_dict), settings)
         step = self._engine.count if score.counted else score.step
         outcome = self._call(Request(snapshot=score.snapshot, step=step, counted=score.counted, settings=settings))

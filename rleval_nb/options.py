@@ -1,28 +1,19 @@
-"""Checks the evaluator's arguments, and chooses its back end."""
+"""Checks the evaluator's arguments."""
 
 import math
 import numbers
-import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import gymnasium as gym
 from tensordict import unravel_key
 from torchrl.envs import ExplorationType
 
+from rleval_nb.agents.base import Agent
+from rleval_nb.agents.registry import kind_of
 from rleval_nb.checks.registry import all_codes
 from rleval_nb.envs.registry import is_env
-from rleval_nb.errors import require_extra
 from rleval_nb.records import Key, as_key, key_label, key_parts
-from rleval_nb.rollout.job import WorkerConfig
-from rleval_nb.workers.base import Worker
-from rleval_nb.workers.pool import PoolWorker, startup_for
-from rleval_nb.workers.process import ProcessTransport
-from rleval_nb.workers.runner import Runner
-from rleval_nb.workers.schemes import check_schemes
 
-BACKENDS = ("thread", "process", "ray")
 MAX_BATCH_SIZE = 32
 
 # These change how a collector moves data, and not what it collects.
@@ -33,7 +24,7 @@ _HARMLESS_COLLECTOR_KWARGS = {
 }
 
 
-def whole_number(name: str, value: Any, minimum: int) -> int:
+def whole_number(name: str, value: object, minimum: int) -> int:
     number = value.item() if hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1 else value
     if isinstance(number, bool) or not isinstance(number, numbers.Real):
         raise TypeError(f"{name} must be a whole number, not {value!r}.")
@@ -42,30 +33,38 @@ def whole_number(name: str, value: Any, minimum: int) -> int:
     return int(number)  # type: ignore[call-overload]
 
 
-def optional_number(name: str, value: Any, minimum: int) -> int | None:
+def optional_number(name: str, value: object, minimum: int) -> int | None:
     return None if value is None else whole_number(name, value, minimum)
 
 
-def one_of(name: str, value: Any, choices: Sequence[str]) -> str:
+def one_of(name: str, value: object, choices: Sequence[str]) -> str:
     if value not in choices:
         raise ValueError(f"Unknown {name} {value!r}. Choose from {', '.join(map(repr, choices))}.")
     return str(value)
 
 
-def check_callables(**functions: Any) -> None:
+def check_callables(**functions: object) -> None:
     for name, function in functions.items():
         if function is not None and not callable(function):
             raise TypeError(f"{name} must be callable, and a {type(function).__name__} is not.")
 
 
-def exploration_name(value: Any) -> str:
+def agent_for(policy: object, policy_factory: object) -> type[Agent] | None:
+    """The policy's kind. That of a factory's is known only in the worker."""
+    if (policy is None) == (policy_factory is None):
+        raise ValueError("Pass either policy or policy_factory, and not both.")
+    if (kind := kind_of(policy)) is None:
+        check_callables(policy=policy, policy_factory=policy_factory)
+    return kind
+
+
+def exploration_name(value: object) -> str:
     name = getattr(value, "value", value)
-    return one_of(
-        "exploration_type", name.lower() if isinstance(name, str) else name, [e.value for e in ExplorationType]
-    )
+    choices = [each.value for each in ExplorationType]
+    return one_of("exploration_type", name.lower() if isinstance(name, str) else name, choices)
 
 
-def next_key(name: str, key: Any) -> Key:
+def next_key(name: str, key: object) -> Key:
     """The key inside a step's ``next`` entry."""
     try:
         parts = key_parts(unravel_key(key))
@@ -76,13 +75,13 @@ def next_key(name: str, key: Any) -> Key:
     return as_key(parts[1:] if parts[0] == "next" and len(parts) > 1 else parts)
 
 
-def next_keys(name: str, value: Any, default: str) -> tuple[Key, ...] | None:
+def next_keys(name: str, value: object, default: str) -> tuple[Key, ...] | None:
     """None for the default, which stands for the env's own entries wherever they are nested."""
     keys = tuple(next_key(name, key) for key in (value if isinstance(value, list) else [value]))
     return None if keys in ((default,), ()) else keys
 
 
-def checked_env(env: Any, backend: str) -> Any:
+def checked_env(env: object, backend: str) -> object:
     """A Gymnasium id becomes its spec, so that a worker needs no registration of its own."""
     if isinstance(env, str):
         try:
@@ -90,19 +89,15 @@ def checked_env(env: Any, backend: str) -> Any:
         except gym.error.Error as error:
             if ":" not in env and not any(known.startswith(f"{env}-v") for known in gym.registry):
                 raise ValueError(f"env={env!r} is not a registered Gymnasium id. {error}") from None
-    elif is_env(env):
-        if backend != "thread":
-            raise ValueError(
-                f"An env instance cannot be sent to backend={backend!r}. Pass a function that builds the env."
-            )
-    elif not callable(env):
-        raise TypeError(
-            f"env must be a function that builds an env, a Gymnasium id or an env, not {type(env).__name__}."
-        )
+    elif is_env(env) and backend != "thread":
+        raise ValueError(f"An env instance cannot be sent to backend={backend!r}. Pass a function that builds the env.")
+    elif not (is_env(env) or callable(env)):
+        given = type(env).__name__
+        raise TypeError(f"env must be a function that builds an env, a Gymnasium id or an env, not {given}.")
     return env
 
 
-def check_feature_names(names: Any) -> dict[str, tuple[str, ...]]:
+def check_feature_names(names: Mapping[Key, Sequence[str]] | Sequence[str] | None) -> dict[str, tuple[str, ...]]:
     """By the key's label. A plain list is for 'observation'."""
     by_key = names if isinstance(names, Mapping) else {} if names is None else {"observation": names}
     if any(isinstance(each, str) or not hasattr(each, "__len__") for each in by_key.values()):
@@ -132,39 +127,3 @@ def ignored_arguments(cls: object, kwargs: Iterable[str] | None, episode_samplin
 def default_batch_size(episodes: int) -> int:
     """Rounds of equal size, of at most MAX_BATCH_SIZE."""
     return math.ceil(episodes / math.ceil(episodes / MAX_BATCH_SIZE))
-
-
-@dataclass(frozen=True, kw_only=True)
-class Backend:
-    name: str
-    workers: int
-    schemes: Mapping[str, Any] | None
-    init_fn: Callable[[], object] | None
-    ray_options: Mapping[str, Any]
-
-    def __post_init__(self) -> None:
-        one_of("backend", self.name, BACKENDS)
-        if self.schemes:
-            check_schemes(self.schemes)
-            if self.name == "ray":
-                raise ValueError("weight_sync_schemes need backend='process'. Ray carries the weights itself.")
-        if self.name == "thread" and self.workers > 1:
-            raise ValueError("num_workers above 1 needs backend='process' or backend='ray'.")
-        if self.name == "process" and os.name != "posix":
-            raise ValueError("backend='process' needs Linux or macOS. Use backend='thread' or backend='ray'.")
-
-    @property
-    def idle_seconds(self) -> float:
-        return 120 if self.name == "thread" else 900
-
-    def worker_factory(self, config: WorkerConfig, is_training_env: Callable[[Any], bool]) -> Callable[[], Worker]:
-        if self.name == "thread":
-            return lambda: Runner(config, owns_process=False, init_fn=self.init_fn, is_training_env=is_training_env)
-        startup = startup_for(config, self.init_fn)
-        if self.name == "process":
-            return lambda: PoolWorker(ProcessTransport(startup, self.schemes), self.workers)
-        require_extra("ray", "ray", "backend='ray'")
-        from rleval_nb.workers.ray import RayTransport, ensure_cluster
-
-        ensure_cluster()
-        return lambda: PoolWorker(RayTransport(startup, self.ray_options), self.workers)

@@ -1,5 +1,6 @@
 """Frozen plain data that all layers share."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from rleval_nb import stats
-from rleval_nb.findings import Finding
 
 Key = str | tuple[str, ...]
 
@@ -41,6 +41,24 @@ def key_label(key: Key) -> str:
 
 def is_reward(key: Key) -> bool:
     return key_parts(key)[-1] == "reward"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A warning says that the number may be wrong, and names the cure. A note needs no action."""
+
+    code: str
+    text: str
+    is_note: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.text} [{self.code}]"
+
+    @classmethod
+    def parse(cls, text: str, is_note: bool = False) -> "Finding":
+        """From its string. One that the first release stored has no code of its own."""
+        found = re.fullmatch(r"(.*) \[([a-z0-9-]+)\]", text, re.DOTALL)
+        return cls(found[2], found[1], is_note) if found else cls("stored-warning", text, is_note)
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,13 +145,13 @@ class Failure:
 class Recording:
     """One episode played again, as WebM video."""
 
-    result_id: int
-    episode: int
     video: bytes
     rewards: np.ndarray
-    recorded_return: float
     frames_per_second: float
     steps_per_frame: int
+    result_id: int = 0
+    episode: int = 0
+    recorded_return: float = 0.0
 
     @property
     def mismatch(self) -> Finding | None:

@@ -1,13 +1,19 @@
-"""The user's view of one evaluation."""
+"""The user's view of one evaluation, and of one replayed episode."""
 
+import base64
 import copy
+import html
+import io
 import math
+from collections.abc import Set
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from rleval_nb import stats
-from rleval_nb.records import Evaluation, Normalizer
+from rleval_nb.errors import require_extra
+from rleval_nb.records import Evaluation, Normalizer, Recording
 
 BUILT_IN_METRICS = frozenset({"reward", "reward_std", "num_episodes", "episode_length", "fps", "step"})
 SUCCESS_RATES = {"success_rate": "succeeded", "success_rate_at_end": "succeeded_at_end"}
@@ -40,9 +46,14 @@ def _metrics(evaluation: Evaluation) -> dict[str, float]:
 
 
 class Result(dict[str, Any]):
-    """A dict of numbers under TorchRL's keys, with the episodes and their context as attributes.
+    """A dict of numbers under TorchRL's keys, such as "eval/reward". It is a copy: the run never changes with it.
 
-    It is a copy: changing it never changes the run. Arrays are in episode order.
+    Attributes:
+        id, step, mean: Its identity in the run, the step of its snapshot, and the mean return.
+        returns, lengths, seeds, terminated, truncated: Arrays in episode order.
+        warnings, notes: Strings that end with a ``[code]``. A warning says that the number may be wrong.
+        normalizers: Items with ``model_id``, ``key``, ``count``, ``loc`` and ``scale``.
+        confirms: For a confirmation, the id of the result that it confirms.
     """
 
     def __init__(self, evaluation: Evaluation) -> None:
@@ -81,3 +92,37 @@ class Result(dict[str, Any]):
     def provenance(self) -> dict[str, Any]:
         """How it was computed: the sources of weights and statistics, the path, device and batch size."""
         return copy.deepcopy(dict(self._evaluation.provenance))
+
+
+class ReplayResult:
+    """One episode played again. ``warnings`` says so if its return differs from the recorded one."""
+
+    def __init__(self, recording: Recording, mute: Set[str]) -> None:
+        self._recording = recording
+        self.video: bytes = recording.video  # WebM
+        self.rewards: np.ndarray = recording.rewards.copy()
+        self.warnings: list[str] = [str(found) for found in [recording.mismatch] if found and found.code not in mute]
+
+    @cached_property
+    def frames(self) -> np.ndarray:
+        """RGB frames, decoded from the video: (frame, height, width, 3). The first shows the reset."""
+        require_extra("av", "video", "Decoding a replay")
+        import av
+
+        # PyAV's own converter lives on with its threads, and hangs any process that another thread forks.
+        convert = av.video.reformatter.VideoReformatter().reformat
+        with av.open(io.BytesIO(self.video)) as container:
+            container.streams.video[0].thread_count = 1
+            return np.stack([convert(frame, format="rgb24").to_ndarray() for frame in container.decode(video=0)])
+
+    def __repr__(self) -> str:
+        recording = self._recording
+        return (
+            f"Replay of episode {recording.episode} of result {recording.result_id}: "
+            f"{len(self.rewards):,} steps, return {self.rewards.sum():.6g}"
+        )
+
+    def _repr_html_(self) -> str:
+        source = f"data:video/webm;base64,{base64.b64encode(self.video).decode()}"
+        caption = html.escape(". ".join([repr(self), *self.warnings]))
+        return f'<video controls loop muted style="max-width:100%" src="{source}"></video><p>{caption}</p>'

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rleval_nb.comparison import Comparison, compare_evaluations, compare_finals
-from rleval_nb.findings import Finding
-from rleval_nb.records import Evaluation, Failure
+from rleval_nb.records import Evaluation, Failure, Finding
 from rleval_nb.result import Result
 from rleval_nb.run.history import History
 from rleval_nb.run.journal import Journal

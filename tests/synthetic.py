@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from rleval_nb import Result, Run
-from rleval_nb.records import EPISODE, Evaluation, Normalizer, Opening
+from rleval_nb.records import EPISODE, Evaluation, Normalizer
 from rleval_nb.run.journal import Journal
 
 SAMPLE = Path(__file__).parent / "data" / "run_format_1"
@@ -33,7 +33,7 @@ def drifting_normalizer(features, progress):
 
 
 def journal_of(name="synthetic", folder=None):
-    return Journal.for_writing(folder, lambda _: Opening(name, {}, {}), keep_best=3, mute=frozenset())
+    return Journal.for_writing(folder, name, {}, keep_best=3, mute=frozenset())
 
 
 def run_of(returns_by_evaluation, steps=None, name="synthetic", features=0, folder=None):

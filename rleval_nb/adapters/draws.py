@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from tensordict.nn import ProbabilisticTensorDictModule
 from torch import nn
+from torch._ops import OpOverload
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
@@ -18,7 +19,7 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 @cache
-def _seedable(operator: Any) -> tuple[Any, int] | None:
+def _seedable(operator: OpOverload) -> tuple[OpOverload, int] | None:
     """The overload of a random operator that takes a generator, and that argument's position."""
     if torch.Tag.nondeterministic_seeded not in operator.tags:
         return None
@@ -33,7 +34,7 @@ def _seedable(operator: Any) -> tuple[Any, int] | None:
 
 
 @cache
-def _draws_through_others(operator: Any) -> bool:
+def _draws_through_others(operator: OpOverload) -> bool:
     """Such as dropout. Under inference_mode these arrive whole, and not as the operators that they call."""
     return (
         torch.Tag.nondeterministic_seeded in operator.tags
@@ -59,7 +60,7 @@ class _Redirect(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # skipping would import dynamo, which takes seconds
 
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, operator: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if operator is torch.ops.aten.native_dropout.default and args[2] is not False:
             return self._dropout(args[0], args[1])
@@ -98,7 +99,7 @@ def redirected_draws(generator_for: Callable[[torch.device], torch.Generator]) -
         _pop_mode()
 
 
-def unredirected() -> Any:
+def unredirected() -> AbstractContextManager[object]:
     """A context for operations that are known not to draw, which then cost nothing extra."""
     return torch._C._DisableTorchDispatch()
 
@@ -109,10 +110,10 @@ _QUIET_FUNCTIONS = {
     *(functional.softmax, functional.log_softmax, functional.layer_norm, functional.embedding),
     *(torch.Tensor.__getitem__, torch.Tensor.__rsub__, torch.Tensor.__pow__, torch.Tensor.float, torch.Tensor.split),
 }
-_verdicts: dict[Any, bool] = dict.fromkeys(_QUIET_FUNCTIONS, True)
+_verdicts: dict[object, bool] = dict.fromkeys(_QUIET_FUNCTIONS, True)
 
 
-def _never_draws(function: Any) -> bool:
+def _never_draws(function: object) -> bool:
     if (verdict := _verdicts.get(function)) is not None:
         return verdict
     if not isinstance(function, BuiltinFunctionType | MethodDescriptorType):
@@ -141,7 +142,7 @@ class SparingArithmetic(TorchFunctionMode):
             torch._C._push_on_torch_dispatch_stack(redirect)
 
 
-def sparing_for(parts: Iterable[Any]) -> Callable[[], AbstractContextManager[Any]]:
+def sparing_for(parts: Iterable[object]) -> Callable[[], AbstractContextManager[object]]:
     """Attention takes other kernels under any function mode, and they treat padded tokens differently."""
     return nullcontext if any(isinstance(part, nn.MultiheadAttention) for part in parts) else SparingArithmetic
 

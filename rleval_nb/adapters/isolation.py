@@ -40,9 +40,6 @@ class Draws:
         self.stream = Stream(0)
         self.undid_seeding = False
 
-    def _generator(self, device: torch.device) -> torch.Generator:
-        return self.stream.generator(device)
-
     @contextmanager
     def using(self, stream: Stream) -> Iterator[None]:
         previous, self.stream = self.stream, stream
@@ -59,7 +56,7 @@ class Draws:
             set_interaction_type(exploration, thread_local=True),
             set_skip_existing(False, thread_local=True),
             set_composite_lp_aggregate(aggregates_log_probs, thread_local=True),
-            redirected_draws(self._generator),
+            redirected_draws(lambda device: self.stream.generator(device)),
         ):
             yield
 
@@ -78,17 +75,16 @@ class Draws:
         saved: list[torch.Tensor] = []
         shared = torch.default_generator
 
-        def watch(_frame: Any, event: str, function: Any) -> None:
-            if event[:2] != "c_" or getattr(function, "__self__", None) is not shared:
-                return
-            if function.__name__ not in ("manual_seed", "seed", "set_state"):
+        def watch(_frame: object, event: str, function: Any) -> None:
+            is_shared = event[:2] == "c_" and getattr(function, "__self__", None) is shared
+            if not is_shared or function.__name__ not in ("manual_seed", "seed", "set_state"):
                 return
             if event == "c_call":
                 saved.append(shared.get_state())
             elif saved:
                 seeded = shared.get_state()
                 shared.set_state(saved.pop())
-                self._generator(torch.device("cpu")).set_state(seeded)
+                self.stream.generator(torch.device("cpu")).set_state(seeded)
                 self.undid_seeding = True
 
         previous = sys.getprofile()

@@ -20,10 +20,10 @@ from rleval_nb.errors import WorkerError, message_of, traceback_of
 _ENTRY = "_rleval_call"
 _SIDE_THREAD = "rleval-side-line"
 
-_side_lines: "weakref.WeakKeyDictionary[Any, list[Connection]]" = weakref.WeakKeyDictionary()
+_side_lines: "weakref.WeakKeyDictionary[object, list[Connection]]" = weakref.WeakKeyDictionary()
 
 
-def _call(env: Any, _installed: None, payload: bytes) -> bytes:
+def _call(env: object, _installed: None, payload: bytes) -> bytes:
     # An exception would end the worker, and tensors would travel as shared memory: hence bytes.
     try:
         function, args = pickle.loads(payload)
@@ -44,14 +44,14 @@ class _InstallsEntry:
         return _install_entry, ()
 
 
-def _collects_by_itself(owner: Any) -> bool:
+def _collects_by_itself(owner: object) -> bool:
     # Such a worker drops its batch and stalls if a message reaches its own pipe meanwhile.
     if not isinstance(owner, MultiCollector):
         return False
     return bool(vars(owner).get("_running_free") or (isinstance(owner, MultiAsyncCollector) and owner.running))
 
 
-def obstacle(owner: Any) -> str | None:
+def obstacle(owner: object) -> str | None:
     """Why the running workers of ``owner`` cannot be asked now."""
     if threading.current_thread().name == _SIDE_THREAD:
         return f"its {type(owner).__name__} is inside a collector that collects by itself"
@@ -60,7 +60,7 @@ def obstacle(owner: Any) -> str | None:
     return None
 
 
-def _open_side_line(env: Any) -> bytes:
+def _open_side_line(env: object) -> bytes:
     ours, theirs = Pipe()
 
     def serve() -> None:
@@ -72,7 +72,7 @@ def _open_side_line(env: Any) -> bytes:
     return bytes(ForkingPickler.dumps(theirs))
 
 
-def open_side_lines(collector: Any) -> None:
+def open_side_lines(collector: MultiCollector) -> None:
     """Gives each worker of an idle collector a second pipe, for reading while it collects by itself."""
     if collector not in _side_lines and not _collects_by_itself(collector):
         ends = call_each(collector, _open_side_line, [()] * collector.num_workers)
@@ -96,7 +96,7 @@ def _ask(owner: Any, payloads: list[bytes]) -> list[bytes]:
     return [pipe.recv()[0] for pipe in owner.parent_pipes]
 
 
-def call_each(owner: Any, function: Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+def call_each(owner: object, function: Callable[..., object], arguments: Sequence[tuple[object, ...]]) -> list[Any]:
     replies = [pickle.loads(reply) for reply in _ask(owner, [cloudpickle.dumps((function, own)) for own in arguments])]
     for _, error in replies:
         if error:

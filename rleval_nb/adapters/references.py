@@ -19,14 +19,14 @@ _LIMIT = 20_000  # objects visited, so that a reference to a huge structure stay
 _MISSING = object()
 
 
-def is_library(owner: Any) -> bool:
+def is_library(owner: object) -> bool:
     """Whether a class or function comes from Python or from a library that we know."""
     return str(getattr(owner, "__module__", None)).partition(".")[0] in _LIBRARIES
 
 
-def _globals_used(code: types.CodeType, namespace: dict[str, Any]) -> Iterator[Any]:
+def _globals_used(code: types.CodeType, namespace: dict[str, object]) -> Iterator[object]:
     """The globals that the code loads, following attributes of modules as in ``np.random.rand``."""
-    value: Any = _MISSING
+    value: object = _MISSING
     for instruction in dis.get_instructions(code):
         if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD") and isinstance(value, types.ModuleType):
             value = vars(value).get(instruction.argval, _MISSING)
@@ -41,7 +41,7 @@ def _globals_used(code: types.CodeType, namespace: dict[str, Any]) -> Iterator[A
             yield from _globals_used(constant, namespace)
 
 
-def used_by(function: types.FunctionType) -> Iterator[Any]:
+def used_by(function: types.FunctionType) -> Iterator[object]:
     for cell in function.__closure__ or ():
         try:
             yield cell.cell_contents
@@ -53,7 +53,7 @@ def used_by(function: types.FunctionType) -> Iterator[Any]:
         yield from _globals_used(function.__code__, function.__globals__)
 
 
-def _methods(cls: type, names: frozenset[str]) -> Iterator[Any]:
+def _methods(cls: type, names: frozenset[str]) -> Iterator[object]:
     """The user-defined methods with these names, and those that they mention in turn."""
     defined = [(n, m) for base in cls.__mro__ if not is_library(base) for n, m in vars(base).items()]
     wanted, seen = set(names), set[str]()
@@ -66,7 +66,7 @@ def _methods(cls: type, names: frozenset[str]) -> Iterator[Any]:
                 yield function
 
 
-def _neighbours(item: Any, methods: frozenset[str]) -> Iterator[Any]:
+def _neighbours(item: Any, methods: frozenset[str]) -> Iterator[object]:
     if isinstance(item, types.FunctionType):
         yield from used_by(item)
     elif isinstance(item, types.MethodType):
@@ -84,11 +84,11 @@ def _neighbours(item: Any, methods: frozenset[str]) -> Iterator[Any]:
         yield from _methods(type(item), methods)
 
 
-def trainable(items: Iterable[Any]) -> set[int]:
+def trainable(items: Iterable[object]) -> set[int]:
     return {id(item) for item in items if isinstance(item, nn.Parameter) and item.requires_grad}
 
 
-def reachable(root: Any, methods: frozenset[str] = frozenset({"forward", "__call__"})) -> list[Any]:
+def reachable(root: object, methods: frozenset[str] = frozenset({"forward", "__call__"})) -> list[object]:
     """Everything within reach of ``root`` through attributes, closures, and the globals of ``methods``."""
     found = {id(root): root}
     queue = [root]

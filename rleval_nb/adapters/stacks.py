@@ -2,25 +2,19 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import gymnasium as gym
 import torch
-from torchrl.collectors import Collector, MultiCollector
-from torchrl.envs import (
-    Compose,
-    EnvBase,
-    GymWrapper,
-    ParallelEnv,
-    SerialEnv,
-    Transform,
-    TransformedEnv,
-)
+from tensordict import TensorDictBase
+from torchrl.collectors import MultiCollector
+from torchrl.envs import Compose, EnvBase, GymWrapper, ParallelEnv, SerialEnv, Transform, TransformedEnv
 
 from rleval_nb.adapters import pipes
 
+T = TypeVar("T")
+TensorMap = Callable[[torch.Tensor], torch.Tensor]
 ENV_TYPES = (EnvBase, gym.Env, gym.vector.VectorEnv)
-COLLECTOR_TYPES = (Collector, MultiCollector)
 
 _LOCAL_CONTAINERS = (SerialEnv, gym.vector.SyncVectorEnv)
 _REMOTE_CONTAINERS = (ParallelEnv, gym.vector.AsyncVectorEnv, MultiCollector)
@@ -65,7 +59,7 @@ class Stack:
         return self.path if isinstance(self.core, MultiCollector) else f"{self.path}.workers"
 
 
-def transform_layers(transform: Any, path: str) -> Iterator[Layer]:
+def transform_layers(transform: Transform, path: str) -> Iterator[Layer]:
     for index, child in enumerate(transform if isinstance(transform, Compose) else [transform]):
         if isinstance(child, Compose):
             yield from transform_layers(child, f"{path}[{index}]")
@@ -97,19 +91,19 @@ def local_workers(stack: Stack) -> list[Any]:
     return list(stack.core._envs if isinstance(stack.core, SerialEnv) else stack.core.envs)
 
 
-def local_stacks(env: Any, path: str = "env") -> Iterator[Stack]:
+def local_stacks(env: object, path: str = "env") -> Iterator[Stack]:
     stack = unwrap(env, path)
     yield stack
     for worker in local_workers(stack):
         yield from local_stacks(worker, stack.worker_path)
 
 
-def identities(env: Any) -> set[int]:
+def identities(env: object) -> set[int]:
     """The simulators and layers of an env, to tell whether two envs share any."""
     return {id(part) for stack in local_stacks(env) for part in (stack.core, *(each.target for each in stack.layers))}
 
 
-def unshare_buffers(env: Any) -> None:
+def unshare_buffers(env: object) -> None:
     """``Transform.clone`` is shallow, so a cloned CatFrames would write to the original's frames."""
     for layer in (layer for stack in local_stacks(env) for layer in stack.layers):
         for store in (vars(layer.target), layer.target._buffers) if isinstance(layer.target, Transform) else ():
@@ -140,15 +134,14 @@ def start_workers(stack: Stack) -> None:
 
 def close(env: Any) -> None:
     threads = torch.get_num_threads()
-    if isinstance(env, EnvBase):
-        env.close(raise_if_closed=False)
-    else:
-        env.close()
+    env.close(**({"raise_if_closed": False} if isinstance(env, EnvBase) else {}))
     if torch.get_num_threads() != threads:  # closing a batched env raises the count
         torch.set_num_threads(threads)
 
 
-def map_workers(stack: Stack, function: Callable[..., Any], *args: Any, each: Sequence[Any] | None = None) -> list[Any]:
+def map_workers(
+    stack: Stack, function: Callable[..., T], *args: object, each: Sequence[object] | None = None
+) -> list[T]:
     """Calls ``function(env, *args)`` where each env of a container lives. ``each`` adds a last argument.
 
     A remote container shares its pipes with whoever steps it, so only that thread may call this.
@@ -161,7 +154,7 @@ def map_workers(stack: Stack, function: Callable[..., Any], *args: Any, each: Se
     return pipes.call_each(stack.core, function, arguments)
 
 
-def override(target: Any, name: str, replacement: Any) -> None:
+def override(target: object, name: str, replacement: object) -> None:
     """Replaces an attribute of this one object, until `restore`."""
     attributes = vars(target)
     attributes.setdefault("_rleval_originals", {}).setdefault(name, attributes.get(name))
@@ -175,14 +168,13 @@ def attached(target: object, name: str) -> tuple[dict[Any, Any], bool]:
     return vars(target)[name], new
 
 
-def original(target: Any, name: str) -> Any:
+def original(target: object, name: str) -> Callable[..., object]:
     """The method that `override` replaced."""
-    own = vars(target).get("_rleval_originals", vars(target))
-    found = own[name] if name in own else vars(target).get(name)
+    found = vars(target).get("_rleval_originals", {}).get(name, vars(target).get(name))
     return found or getattr(type(target), name).__get__(target)
 
 
-def restore(env: Any) -> None:
+def restore(env: object) -> None:
     """Removes every override from an env and its workers."""
     stack = unwrap(env)
     for target in (*(layer.target for layer in stack.layers), stack.base, stack.gym_env, stack.core):
@@ -203,28 +195,24 @@ def forget_parents(stack: Stack) -> None:
             vars(layer.target)["_parent"] = None
 
 
-def before_step(transform: Any, look: Callable[[Any], None]) -> None:
+def before_step(transform: Transform, look: Callable[[TensorDictBase], None]) -> None:
     """Shows ``look`` each step's output, just before this transform gets it."""
     step = vars(transform).get("_rleval_step") or original(transform, "_step")
 
-    def looking_step(tensordict: Any, next_tensordict: Any) -> Any:
+    def looking_step(tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
         look(next_tensordict)
         return step(tensordict, next_tensordict)
 
     override(transform, "_step", looking_step)
 
 
-def replace_processing(transform: Any, process: Callable[[Any], Any]) -> None:
+def replace_processing(transform: Transform, process: Callable[[TensorDictBase], TensorDictBase]) -> None:
     """Makes a transform do only ``process`` to the output of each step and reset."""
-
-    def step(_tensordict: Any, output: Any) -> Any:
-        return process(output)
-
     for name in ("_step", "_rleval_step", "_reset"):
-        override(transform, name, step)
+        override(transform, name, lambda _, output: process(output))
     override(transform, "_call", process)
 
 
-def replace_value_maps(transform: Any, forward: Callable[[Any], Any], inverse: Callable[[Any], Any]) -> None:
+def replace_value_maps(transform: Transform, forward: TensorMap, inverse: TensorMap) -> None:
     override(transform, "_apply_transform", forward)
     override(transform, "_inv_apply_transform", inverse)

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import reduce
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch.nn.parameter import is_lazy
 from rleval_nb.adapters import draws, torch_internals
 from rleval_nb.adapters.references import is_library
 from rleval_nb.errors import EvaluationError
-from rleval_nb.findings import Finding
+from rleval_nb.records import Finding
 
 # What state dicts and TorchRL's WeightStrategy call a module's extra state.
 _EXTRA_STATE = ("_extra_state", "__extra_state__")
@@ -29,10 +30,10 @@ class Weights:
     """Private CPU copies, by dotted name. Nothing writes to them after they are made."""
 
     tensors: dict[str, torch.Tensor]
-    extra_state: dict[str, Any] = field(default_factory=dict)  # by module name
-    attributes: dict[str, Any] = field(default_factory=dict)  # plain values on the user's own modules
+    extra_state: dict[str, object] = field(default_factory=dict)  # by module name
+    attributes: dict[str, object] = field(default_factory=dict)  # plain values on the user's own modules
 
-    def flat_state(self) -> dict[str, Any]:
+    def flat_state(self) -> dict[str, object]:
         """The tensors together with the entries of the root module's extra state."""
         extra = self.extra_state.get("")
         return {**self.tensors, **(extra if isinstance(extra, Mapping) else {})}
@@ -64,20 +65,18 @@ def tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
     return {name: tensor for name, tensor, _ in _slots(module)}
 
 
-def _has_extra_state(module: nn.Module) -> bool:
-    return type(module).get_extra_state is not nn.Module.get_extra_state
+def _with_extra_state(module: nn.Module) -> dict[str, nn.Module]:
+    return {n: each for n, each in modules_of(module) if type(each).get_extra_state is not nn.Module.get_extra_state}
 
 
-def _copy_value(value: Any) -> Any:
+def _copy_value(value: Any, device: torch.device | str = "cpu") -> Any:
     if isinstance(value, torch.Tensor):
-        return value.detach().to("cpu", copy=True)
+        return value.detach().to(device, copy=True)
     if isinstance(value, TensorDictBase):
-        return value.detach().cpu().clone()
+        return value.detach().to(device).clone()
     if type(value) in (list, tuple):
-        return type(value)(map(_copy_value, value))
-    if type(value) is dict:
-        return {key: _copy_value(item) for key, item in value.items()}
-    return copy.deepcopy(value)
+        return type(value)(_copy_value(item, device) for item in value)
+    return {k: _copy_value(item, device) for k, item in value.items()} if type(value) is dict else copy.deepcopy(value)
 
 
 def _copy_tensor(name: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -88,21 +87,17 @@ def _copy_tensor(name: str, tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().to("cpu", copy=True)
 
 
-def extra_state_of(module: nn.Module, skip: Iterable[str] = ()) -> dict[str, Any]:
-    return {
-        name: _copy_value(owner.get_extra_state())
-        for name, owner in modules_of(module)
-        if _has_extra_state(owner) and name not in skip
-    }
+def extra_state_of(module: nn.Module, skip: Iterable[str] = ()) -> dict[str, object]:
+    return {n: _copy_value(each.get_extra_state()) for n, each in _with_extra_state(module).items() if n not in skip}
 
 
-def is_array(value: Any) -> bool:
+def is_array(value: object) -> bool:
     if isinstance(value, np.ndarray | np.number):
         return value.dtype.kind in "biuf"
     return type(value) is torch.Tensor and value.is_leaf
 
 
-def is_helper(value: Any) -> bool:
+def is_helper(value: object) -> bool:
     """A plain object that holds arrays, such as a running mean."""
     if isinstance(value, nn.Module | type | ModuleType | gym.Env | gym.vector.VectorEnv):
         return False
@@ -110,16 +105,14 @@ def is_helper(value: Any) -> bool:
     return (known or not is_library(type(value))) and any(map(is_array, getattr(value, "__dict__", {}).values()))
 
 
-def attribute_owners(module: nn.Module) -> dict[str, Any]:
+def attribute_owners(module: nn.Module) -> dict[str, object]:
     """The user's own modules, and their helpers."""
     own = {prefix: owner for prefix, owner in modules_of(module) if not is_library(type(owner))}
-    members = [
-        (_join(prefix, name), value) for prefix, owner in own.items() for name, value in list(vars(owner).items())
-    ]
+    members = [(_join(at, name), value) for at, owner in own.items() for name, value in list(vars(owner).items())]
     return own | {name: value for name, value in members if is_helper(value)}
 
 
-def attributes_of(module: nn.Module) -> dict[str, Any]:
+def attributes_of(module: nn.Module) -> dict[str, object]:
     """State that no state dict holds, such as a temperature that the training loop anneals."""
     return {
         _join(prefix, name): _copy_value(value)
@@ -130,7 +123,9 @@ def attributes_of(module: nn.Module) -> dict[str, Any]:
     }
 
 
-def adopt_attributes(own: Mapping[str, Any], offered: Mapping[str, Any]) -> tuple[dict[str, Any], list[Finding]]:
+def adopt_attributes(
+    own: Mapping[str, object], offered: Mapping[str, object]
+) -> tuple[dict[str, object], list[Finding]]:
     """Takes the arrays of another module. A number that differs may be state, or a setting for evaluation."""
     numbers = [name for name, value in offered.items() if type(value) in (int, float)]
     differing = [name for name in numbers if type(own.get(name)) in (int, float) and own[name] != offered[name]]
@@ -143,12 +138,10 @@ def adopt_attributes(own: Mapping[str, Any], offered: Mapping[str, Any]) -> tupl
     ] * bool(differing)
 
 
-def _flatten(container: Any, prefix: str, into: Weights) -> None:
+def _flatten(container: Mapping[str, Any], prefix: str, into: Weights) -> None:
     for key, value in container.items():
         *parents, last = str(key).split(".")
-        owner = prefix
-        for parent in parents:
-            owner = _join(owner, parent)
+        owner = reduce(_join, parents, prefix)
         name = _join(owner, last)
         if last in _EXTRA_STATE:
             as_tensordict = last == "__extra_state__" and isinstance(value, TensorDictBase)
@@ -163,7 +156,7 @@ def _flatten(container: Any, prefix: str, into: Weights) -> None:
             raise EvaluationError(f"The weights' entry '{name}' is a {type(value).__name__}. Pass tensors only.")
 
 
-def copy_weights(source: nn.Module | TensorDictBase | Mapping[str, Any]) -> Weights:
+def copy_weights(source: nn.Module | TensorDictBase | Mapping[str, object]) -> Weights:
     if isinstance(source, nn.Module) and not isinstance(source, TensorDictBase):
         tensors = {name: _copy_tensor(name, tensor) for name, tensor in tensors_of(source).items()}
         return Weights(tensors, extra_state_of(source), attributes_of(source))
@@ -177,8 +170,7 @@ def completed(weights: Weights, module: nn.Module) -> tuple[Weights, list[Findin
     unsaved = {n: _copy_value(t) for n, t, saved in _slots(module) if not saved and n not in weights.tensors}
     attributes, findings = adopt_attributes(attributes_of(module), weights.attributes)
     if lacking := extra_state_of(module, skip=weights.extra_state):
-        names = ", ".join(f"'{name or 'policy'}'" for name in lacking)
-        cure = "Pass the module itself, or its state_dict(), to carry it."
+        names, cure = missing_extra_state(weights, module), "Pass the module itself, or its state_dict(), to carry it."
         text = f"The weights lack the extra state of {names}, so it was taken from `policy`. {cure}"
         findings.insert(0, Finding("missing-extra-state", text))
     return Weights(weights.tensors | unsaved, weights.extra_state | lacking, attributes), findings
@@ -190,17 +182,12 @@ def _listed(names: list[str]) -> str:
 
 
 def check_fit(weights: Weights, module: nn.Module, model_id: str = "policy") -> None:
-    modules = dict(modules_of(module))
     slots = {name: (tensor, saved) for name, tensor, saved in _slots(module)}
     problems = []
     if missing := [name for name, (_, saved) in slots.items() if saved and name not in weights.tensors]:
         problems.append(f"missing {_listed(missing)}")
     unexpected = [name for name in weights.tensors if name not in slots]
-    unexpected += [
-        _join(name, "_extra_state")
-        for name in weights.extra_state
-        if name not in modules or not _has_extra_state(modules[name])
-    ]
+    unexpected += [_join(name, "_extra_state") for name in weights.extra_state if name not in _with_extra_state(module)]
     if unexpected:
         problems.append(f"unexpected {_listed(unexpected)}")
     for name, (slot, _) in slots.items():
@@ -214,21 +201,12 @@ def check_fit(weights: Weights, module: nn.Module, model_id: str = "policy") -> 
         )
 
 
-def missing_extra_state(weights: Weights, module: nn.Module) -> list[str]:
-    return [n for n, owner in modules_of(module) if _has_extra_state(owner) and n not in weights.extra_state]
+def missing_extra_state(weights: Weights, module: nn.Module) -> str:
+    return ", ".join(f"'{name or 'policy'}'" for name in _with_extra_state(module) if name not in weights.extra_state)
 
 
-def _placed(value: Any, device: torch.device) -> Any:
-    if isinstance(value, torch.Tensor | TensorDictBase):
-        return value.to(device)
-    if type(value) in (list, tuple):
-        return type(value)(_placed(item, device) for item in value)
-    return {key: _placed(item, device) for key, item in value.items()} if type(value) is dict else value
-
-
-def device_of(module: Any) -> torch.device:
-    tensors = (*module.parameters(), *module.buffers()) if isinstance(module, nn.Module) else ()
-    return tensors[0].device if tensors else torch.device("cpu")
+def device_of(module: nn.Module) -> torch.device:
+    return next((tensor.device for tensor in (*module.parameters(), *module.buffers())), torch.device("cpu"))
 
 
 def load_weights(weights: Weights, module: nn.Module, model_id: str = "policy") -> None:
@@ -247,6 +225,6 @@ def load_weights(weights: Weights, module: nn.Module, model_id: str = "policy") 
     for name, value in weights.attributes.items():
         prefix, _, attribute = name.rpartition(".")
         if prefix in owners:
-            vars(owners[prefix])[attribute] = _placed(_copy_value(value), device)
+            vars(owners[prefix])[attribute] = _copy_value(value, device)
     for name, state in weights.extra_state.items():
-        modules[name].set_extra_state(_placed(_copy_value(state), device))
+        modules[name].set_extra_state(_copy_value(state, device))

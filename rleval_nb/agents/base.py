@@ -9,10 +9,9 @@ from typing import Any, Protocol
 import torch
 
 from rleval_nb.adapters.weights import Weights
-from rleval_nb.envs.base import Infos, Specs, Step
-from rleval_nb.envs.batch import CPU, Batch
-from rleval_nb.findings import Finding
-from rleval_nb.records import Key
+from rleval_nb.envs.base import Specs
+from rleval_nb.envs.batch import CPU, Batch, Infos, Step
+from rleval_nb.records import Finding, Key
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ from torchrl.objectives import LossModule
 
 from rleval_nb.adapters import references, torch_internals, weights
 from rleval_nb.errors import EvaluationError, message_of
-from rleval_nb.findings import Finding
+from rleval_nb.records import Finding
 
 _HARMLESS_IN_HOOKS = (
     *(types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type),
@@ -29,8 +29,8 @@ def _refuse(reason: str) -> NoReturn:
 def _check_hooks(module: nn.Module) -> None:
     # A hook may change the output, so it cannot be dropped. It may also record what training does.
     for hook in torch_internals.forward_hooks(module):
-        function = isinstance(hook, types.FunctionType) and not references.is_library(hook)
-        if function and not all(isinstance(item, _HARMLESS_IN_HOOKS) for item in references.used_by(hook)):
+        used = references.used_by(hook) if isinstance(hook, types.FunctionType) else ()
+        if not references.is_library(hook) and not all(isinstance(item, _HARMLESS_IN_HOOKS) for item in used):
             _refuse(f"the forward hook {hook.__name__} on its {type(module).__name__} shares state with training")
 
 

@@ -9,8 +9,8 @@ from torch import nn
 
 from rleval_nb.agents.base import Context
 from rleval_nb.agents.torch_base import TorchAgent
-from rleval_nb.envs.base import BOOKKEEPING, Infos
-from rleval_nb.envs.batch import Batch
+from rleval_nb.envs.base import BOOKKEEPING
+from rleval_nb.envs.batch import Batch, Infos
 from rleval_nb.errors import EvaluationError
 from rleval_nb.records import Key, key_label, key_parts
 

@@ -9,8 +9,7 @@ from rleval_nb.adapters.references import is_library
 from rleval_nb.adapters.torch_internals import as_array
 from rleval_nb.agents.module import ModuleAgent
 from rleval_nb.agents.shortcuts import networks
-from rleval_nb.envs.base import Infos
-from rleval_nb.envs.batch import ArrayBatch, Batch
+from rleval_nb.envs.batch import ArrayBatch, Batch, Infos
 
 
 class NumPyModuleAgent(ModuleAgent):

@@ -17,8 +17,7 @@ from torchrl.modules.utils import get_primers_from_module
 from rleval_nb.adapters.stacks import transform_layers
 from rleval_nb.agents.base import Context
 from rleval_nb.agents.torch_base import TorchAgent
-from rleval_nb.envs.base import Infos, Step
-from rleval_nb.envs.batch import Batch, TensorDictFunction
+from rleval_nb.envs.batch import Batch, Infos, Step, TensorDictFunction
 from rleval_nb.errors import EvaluationError
 from rleval_nb.records import Key, key_parts
 

@@ -14,7 +14,7 @@ from rleval_nb.agents.base import Agent, Context
 from rleval_nb.agents.copying import copy_apart
 from rleval_nb.envs.batch import Batch
 from rleval_nb.errors import EvaluationError
-from rleval_nb.findings import Finding
+from rleval_nb.records import Finding
 
 
 def _refuse_nan(module: nn.Module) -> None:
@@ -61,8 +61,7 @@ class TorchAgent(Agent):
             given = self._initial = self._initial or weights.copy_weights(module)
             text = "No weights have been given, so policy_factory's own were evaluated."
             findings += [Finding("no-weights", text)] if given.tensors else []
-        elif lacking := weights.missing_extra_state(given, module):
-            names = ", ".join(f"'{name or 'policy'}'" for name in lacking)
+        elif names := weights.missing_extra_state(given, module):
             text = f"The weights lack the extra state of {names}, so the worker's policy kept its own."
             findings.append(Finding("missing-extra-state", text))
         attributes, differences = {**self._attributes, **given.attributes}, list[Finding]()

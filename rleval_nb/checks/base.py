@@ -8,8 +8,7 @@ from rleval_nb.agents.base import Agent
 from rleval_nb.envs.base import EnvBatch
 from rleval_nb.envs.layout import Layout
 from rleval_nb.envs.rewards import RewardPlan
-from rleval_nb.findings import Finding
-from rleval_nb.records import Evaluation
+from rleval_nb.records import Evaluation, Finding
 from rleval_nb.rollout.episodes import Observer
 from rleval_nb.rollout.job import Job, Outcome, WorkerConfig
 

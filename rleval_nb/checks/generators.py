@@ -8,7 +8,7 @@ import torch
 
 from rleval_nb.adapters import references, stacks
 from rleval_nb.checks.base import Check, Setup
-from rleval_nb.findings import Finding
+from rleval_nb.records import Finding
 from rleval_nb.rollout.job import Job, Outcome
 
 _ENTRY_POINTS = frozenset(

@@ -6,8 +6,7 @@ import numpy as np
 
 from rleval_nb.checks.base import Check
 from rleval_nb.checks.samples import TOO_FEW_SAMPLES, running
-from rleval_nb.findings import Finding
-from rleval_nb.records import Evaluation
+from rleval_nb.records import Evaluation, Finding
 
 FAR_EXTREME = 20.0
 FAR_MEAN = 6.0

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from rleval_nb.checks.base import Check
-from rleval_nb.findings import Finding
-from rleval_nb.records import Evaluation, Normalizer, is_reward
+from rleval_nb.records import Evaluation, Finding, Normalizer, is_reward
 
 TOO_FEW_SAMPLES = 30
 EARLY_SAMPLES = 1_000

@@ -6,9 +6,8 @@ import numpy as np
 
 from rleval_nb.checks.base import Check
 from rleval_nb.checks.samples import TOO_FEW_SAMPLES, running
-from rleval_nb.findings import Finding
 from rleval_nb.normalizers.registry import kind_named
-from rleval_nb.records import Evaluation, Normalizer
+from rleval_nb.records import Evaluation, Finding, Normalizer
 
 BIAS_NOTE = 2.0
 BIAS_WARNING = 5.0

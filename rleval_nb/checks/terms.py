@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from rleval_nb.checks.base import Check, Setup
-from rleval_nb.findings import Finding
+from rleval_nb.records import Finding
 from rleval_nb.rollout.job import Job, Outcome
 
 

@@ -6,7 +6,7 @@ import torch
 
 from rleval_nb.adapters import references, stacks, weights
 from rleval_nb.checks.base import Check, Setup
-from rleval_nb.findings import Finding
+from rleval_nb.records import Finding
 
 
 class Uncaptured(Check):

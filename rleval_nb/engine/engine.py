@@ -18,10 +18,9 @@ from rleval_nb.engine.python_warnings import warnings_as_notes
 from rleval_nb.engine.requests import Replay, Request, Score
 from rleval_nb.engine.scoring import Scorer
 from rleval_nb.errors import Cancelled, EvaluationError, message_of, traceback_of
-from rleval_nb.findings import Finding
-from rleval_nb.records import Evaluation, Failure, Notice, Status
+from rleval_nb.records import Evaluation, Failure, Finding, Notice, Status
 from rleval_nb.run.journal import Journal
-from rleval_nb.workers.base import Worker
+from rleval_nb.workers.backends import Worker
 
 _SLICE_SECONDS = 0.05
 _QUEUE_FULL = Finding(
@@ -160,8 +159,8 @@ class Engine:
             self._changed.notify_all()
             status, ticket = Status(), self._backlog.running
             if ticket is not None and (request := ticket.request) is not None:
-                waiting = len(self._backlog.waiting)
-                status = Status(request.activity, request.step, request.episodes, ticket.episodes, waiting)
+                total = 1 if isinstance(request, Replay) else request.settings.num_trajectories
+                status = Status(request.activity, request.step, total, ticket.episodes, len(self._backlog.waiting))
             self._journal.publish(status)
 
     def _end(self, reference: "weakref.ref[Ticket]", future: Future[Any]) -> None:

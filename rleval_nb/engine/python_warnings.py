@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from rleval_nb.findings import Finding
+from rleval_nb.records import Finding
 
 _MAX_NOTES = 5
 

@@ -28,10 +28,6 @@ class Request:
     counted: bool  # the step only counts requests
     settings: Settings
 
-    @property
-    def episodes(self) -> int:
-        return self.settings.num_trajectories
-
     def job(self, history: History) -> Job:
         if isinstance(self.snapshot, Exception):
             raise self.snapshot
@@ -79,6 +75,10 @@ class Score(Request):
         return journal.add_evaluation(*conclusion)
 
 
+def _kept(journal: Journal, result: Evaluation) -> dict[str, Any]:
+    return {"snapshot": files.opened(journal.snapshot(result)), "step": result.step, "counted": result.counted}
+
+
 @dataclass(frozen=True, kw_only=True)
 class Confirm(Request):
     """Scores a kept snapshot on seeds that the run has not used, and gives that Evaluation."""
@@ -90,13 +90,8 @@ class Confirm(Request):
     def of(cls, journal: Journal, chosen: Evaluation | None, settings: Settings, episodes: int) -> Self:
         if (chosen := chosen or journal.history.best) is None:
             raise EvaluationError("There is nothing to confirm yet. Evaluate at least once first.")
-        return cls(
-            snapshot=files.opened(journal.snapshot(chosen)),
-            step=chosen.step,
-            counted=chosen.counted,
-            settings=replace(settings, num_trajectories=episodes),
-            result_id=chosen.confirms or chosen.id,
-        )
+        settings = replace(settings, num_trajectories=episodes)
+        return cls(**_kept(journal, chosen), settings=settings, result_id=chosen.confirms or chosen.id)
 
     def job(self, history: History) -> Job:
         ends = (e.settings["seed"] + len(e.episodes) + e.provenance["batch_size"] for e in history.evaluations)
@@ -115,32 +110,24 @@ class Replay(Request):
     """Plays one episode again with frames, and gives its Recording."""
 
     activity = "replaying"
-    episodes = 1
-    evaluation: Evaluation
+    result: Evaluation
     episode: int
 
     @classmethod
-    def of(cls, journal: Journal, evaluation: Evaluation, episode: int) -> Self:
+    def of(cls, journal: Journal, result: Evaluation, episode: int) -> Self:
         require_extra("av", "video", "A replay")
-        if not 0 <= episode <= (last := len(evaluation.episodes) - 1):
+        if not 0 <= episode <= (last := len(result.episodes) - 1):
             raise IndexError(f"episode must be from 0 to {last} for this result, not {episode}.")
-        return cls(
-            snapshot=files.opened(journal.snapshot(evaluation)),
-            step=evaluation.step,
-            counted=evaluation.counted,
-            settings=Settings.of(evaluation),
-            evaluation=evaluation,
-            episode=episode,
-        )
+        return cls(**_kept(journal, result), settings=Settings.of(result), result=result, episode=episode)
 
     def job(self, history: History) -> Job:
-        length = int(self.evaluation.episodes["length"][self.episode])
+        length = int(self.result.episodes["length"][self.episode])
         return replace(super().job(history), replay=self.episode, replay_length=length)
 
     def conclude(self, job: Job, outcome: Outcome, scorer: Scorer, journal: Journal) -> Recording:
-        recorded = float(self.evaluation.returns[self.episode])
-        assert outcome.video is not None
-        return Recording(self.evaluation.id, self.episode, recorded_return=recorded, **outcome.video._asdict())
+        recorded = float(self.result.returns[self.episode])
+        assert outcome.recording is not None
+        return replace(outcome.recording, result_id=self.result.id, episode=self.episode, recorded_return=recorded)
 
     def publish(self, conclusion: Recording, journal: Journal) -> Recording:
         journal.add(conclusion)

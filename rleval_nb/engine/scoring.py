@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,9 +12,8 @@ from rleval_nb.adapters.isolation import Draws
 from rleval_nb.checks.registry import CHECKS
 from rleval_nb.engine.python_warnings import warnings_as_notes
 from rleval_nb.errors import EvaluationError, message_of
-from rleval_nb.findings import Finding
 from rleval_nb.normalizers.registry import kind_named
-from rleval_nb.records import EPISODE, Evaluation, Normalizer, key_label
+from rleval_nb.records import EPISODE, Evaluation, Finding, Normalizer, key_label
 from rleval_nb.result import BUILT_IN_METRICS, SUCCESS_RATES
 from rleval_nb.rollout.job import Job, Outcome, WorkerConfig
 from rleval_nb.rollout.transitions import padded
@@ -25,7 +23,7 @@ from rleval_nb.rollout.transitions import padded
 class Scorer:
     config: WorkerConfig
     backend: str
-    metrics_fn: Callable[[TensorDictBase], Mapping[Any, Any]] | None
+    metrics_fn: Callable[[TensorDictBase], Mapping[str, object]] | None
     feature_names: Mapping[str, tuple[str, ...]]
     log_prefix: str
     mute: frozenset[str]

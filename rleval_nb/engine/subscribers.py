@@ -4,6 +4,7 @@ import inspect
 import warnings
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Protocol
 
 import torch
@@ -49,17 +50,14 @@ class Warner:
             _with_unheard.add(self)
 
     def warn(self, has_dashboard: bool) -> None:
-        _with_unheard.discard(self)
         level, frame = 1, inspect.currentframe()
         while frame is not None and frame.f_globals.get("__name__", "").startswith("rleval_nb."):
             level, frame = level + 1, frame.f_back
-        while True:
-            try:
-                text, is_shown = self.unheard.popleft()
-            except IndexError:
-                return
-            if not (is_shown and has_dashboard):
-                warnings.warn(text, RuntimeWarning, stacklevel=level)
+        with suppress(IndexError):  # none is left, perhaps because another thread took it
+            for text, is_shown in iter(self.unheard.popleft, None):
+                if not (is_shown and has_dashboard):
+                    warnings.warn(text, RuntimeWarning, stacklevel=level)
+        _with_unheard.discard(self)
 
 
 def warn_of_everything() -> None:

@@ -3,19 +3,19 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, Self
+from typing import Protocol, Self
 
 import numpy as np
 from tensordict import unravel_key
 from torchrl.data import Categorical, OneHot
 from torchrl.envs import EnvBase
 
-from rleval_nb.envs.batch import Batch
+from rleval_nb.adapters.stacks import batch_rows
+from rleval_nb.envs.batch import Batch, Infos, Step
 from rleval_nb.envs.instances import Instances
 from rleval_nb.errors import EvaluationError
 from rleval_nb.records import Key, key_label
 
-Infos = Sequence[Mapping[str, object]]
 # Entries that transforms add, and that are not the task's observations.
 BOOKKEEPING = {"step_count", "episode_reward", "is_init"}
 
@@ -69,14 +69,6 @@ class Specs:
         return cls(observations=observations, actions=actions, rewards=env.reward_keys, dones=env.done_keys)
 
 
-class Step(NamedTuple):
-    """One step of every row. The values of rows that are not live mean nothing."""
-
-    outcome: Batch  # the observations, rewards and flags: TorchRL's "next"
-    observation: Batch  # what the agent gets next
-    tapped: Mapping[Key, np.ndarray] = {}  # rewards that count in place of the outcome's
-
-
 class EnvBatch(Protocol):
     """Steps one kind of env, with a row for each episode. Its arrays have the shape (row, ...)::
 
@@ -114,5 +106,5 @@ class EnvBatch(Protocol):
 
     def batch_size(self, wanted: int) -> tuple[int, bool]:
         """The number of rows, and whether each has an env to itself."""
-        rows = self.instances.rows
+        rows = batch_rows(self.instances.first)
         return (wanted if wanted > 1 and self.instances.can_grow() else 1, True) if rows is None else (rows, False)

@@ -1,7 +1,7 @@
 """What envs and agents hand each other: entries by key, with a row for each episode."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from rleval_nb.adapters.torch_internals import as_array
 from rleval_nb.records import Key
 
 CPU = torch.device("cpu")
+Infos = Sequence[Mapping[str, object]]  # Gymnasium's, one for each row
 TensorDictFunction = Callable[[TensorDictBase], TensorDictBase]
 
 
@@ -34,6 +35,14 @@ class Batch(Protocol):
 
     def to_tensordict(self) -> TensorDictBase:
         """A copy, with one batch dimension."""
+
+
+class Step(NamedTuple):
+    """One step of every row. The values of rows that are not live mean nothing."""
+
+    outcome: Batch  # the observations, rewards and flags: TorchRL's "next"
+    observation: Batch  # what the agent gets next
+    tapped: Mapping[Key, np.ndarray] = {}  # rewards that count in place of the outcome's
 
 
 def as_tensor(value: Any, device: torch.device = CPU) -> Any:

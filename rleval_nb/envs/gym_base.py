@@ -12,8 +12,8 @@ from torchrl.envs import GymEnv, GymWrapper, SerialEnv
 from rleval_nb.adapters import stacks
 from rleval_nb.adapters.torch_internals import as_array
 from rleval_nb.envs import transforms
-from rleval_nb.envs.base import EnvBatch, Specs, Step, Unsupported
-from rleval_nb.envs.batch import CPU, ArrayBatch, Batch
+from rleval_nb.envs.base import EnvBatch, Specs, Unsupported
+from rleval_nb.envs.batch import CPU, ArrayBatch, Batch, Step
 from rleval_nb.envs.instances import Instances
 from rleval_nb.envs.layout import describe
 from rleval_nb.records import Key

@@ -10,7 +10,7 @@ from torchrl.envs import Transform
 
 from rleval_nb.adapters import stacks
 from rleval_nb.adapters.references import is_library
-from rleval_nb.envs.base import Infos
+from rleval_nb.envs.batch import Infos
 from rleval_nb.envs.gym_base import Actions, GymBatch, RawStep
 from rleval_nb.envs.instances import Instances
 from rleval_nb.errors import Cancelled

@@ -8,7 +8,7 @@ import numpy as np
 
 from rleval_nb.adapters import stacks
 from rleval_nb.envs import infos
-from rleval_nb.envs.base import Infos
+from rleval_nb.envs.batch import Infos
 from rleval_nb.envs.gym_base import Actions, GymBatch, RawStep
 
 

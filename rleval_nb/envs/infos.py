@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 
 from rleval_nb.adapters import stacks
-from rleval_nb.envs.base import Infos
+from rleval_nb.envs.batch import Infos
 
 
 def split(info: Mapping[str, Any] | Infos, rows: int) -> Infos:

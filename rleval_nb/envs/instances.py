@@ -42,7 +42,7 @@ class Instances:
     def _build(self) -> Any:
         if isinstance(self._source, str | gym.envs.registration.EnvSpec):
             return gym.make(self._source, disable_env_checker=True)
-        restore_vmas = vmas.save_shared_state()
+        vmas_state = list(vmas.shared_state())
         with self.draws.using(Stream(0)), self.draws.guarding_seeds() if self._guards_seeds else nullcontext():
             env = self._source()
         self._guards_seeds = self.draws.undid_seeding  # watching is slow, so stop if nothing showed
@@ -51,8 +51,7 @@ class Instances:
                 f"The env factory returned a {type(env).__name__}. Return a TorchRL or a Gymnasium env."
             )
         if vmas.simulator_of(stacks.unwrap(env).base) and not self.draws.owns_process:
-            restore_vmas()
-            self.built_vmas = True
+            vmas.shared_state()[: len(vmas_state)], self.built_vmas = vmas_state, True
         return env
 
     def _add(self) -> bool:
@@ -89,10 +88,6 @@ class Instances:
     @property
     def first(self) -> Any:
         return self.take(1, frozen=False)[0]
-
-    @property
-    def rows(self) -> int | None:
-        return stacks.batch_rows(self.first)
 
     @cached_property
     def view(self) -> EnvBase:

@@ -7,23 +7,14 @@ from typing import Any
 
 import gymnasium as gym
 from tensordict import unravel_key
-from torchrl.envs import (
-    AutoResetTransform,
-    CatTensors,
-    DTypeCastTransform,
-    FrameSkipTransform,
-    ObservationNorm,
-    RenameTransform,
-    RewardSum,
-    StepCounter,
-    Transform,
-)
+from torchrl import envs as rl
 
 from rleval_nb.adapters import stacks
 from rleval_nb.normalizers.registry import kind_of
 from rleval_nb.records import Key
 
-_ROLES = {"sum": RewardSum, "skip": FrameSkipTransform, "carrier": (DTypeCastTransform, RenameTransform, CatTensors)}
+_CARRIERS = (rl.DTypeCastTransform, rl.RenameTransform, rl.CatTensors)
+_ROLES = {"sum": rl.RewardSum, "skip": rl.FrameSkipTransform, "carrier": _CARRIERS}
 _GYM_REWARD_WRAPPERS = (gym.RewardWrapper, gym.vector.VectorRewardWrapper)
 # Gymnasium adds these itself, and they change nothing.
 _UNLISTED = {"PassiveEnvChecker", "OrderEnforcing"}
@@ -64,11 +55,11 @@ def _keys(keys: Sequence[Key] | None) -> tuple[Key, ...]:
     return tuple(unravel_key(key) for key in keys or ())
 
 
-def _moves(transform: Transform) -> dict[Key, tuple[Key, int | None]]:
-    if isinstance(transform, RenameTransform):
+def _moves(transform: rl.Transform) -> dict[Key, tuple[Key, int | None]]:
+    if isinstance(transform, rl.RenameTransform):
         return {a: (b, None) for a, b in zip(_keys(transform.in_keys), _keys(transform.out_keys), strict=True)}
     moves: dict[Key, tuple[Key, int | None]] = {}
-    if isinstance(transform, CatTensors) and transform.dim == -1:
+    if isinstance(transform, rl.CatTensors) and transform.dim == -1:
         spec, offset = transform.parent.observation_spec, 0
         for key in _keys(transform.in_keys):
             if key not in spec.keys(True) or spec[key].ndim == spec.ndim:
@@ -80,7 +71,7 @@ def _moves(transform: Transform) -> dict[Key, tuple[Key, int | None]]:
 
 def _name(target: object) -> str:
     names = _NAMED_SETTINGS + (("loc", "scale") if type(target).__name__ == "RewardScaling" else ())
-    own = {**vars(target), **dict(target.named_buffers(recurse=False) if isinstance(target, Transform) else ())}
+    own = {**vars(target), **dict(target.named_buffers(recurse=False) if isinstance(target, rl.Transform) else ())}
     values = [own[name] for name in (*names, "min_reward", "max_reward") if own.get(name) is not None]
     shown = [f"{float(v):g}" for v in values if isinstance(v, int | float) or getattr(v, "ndim", None) == 0]
     return type(target).__name__ + (f"({', '.join(shown)})" if shown else "")
@@ -88,18 +79,18 @@ def _name(target: object) -> str:
 
 def _describe_layer(layer: stacks.Layer) -> LayerInfo:
     target = layer.target
-    info = partial(LayerInfo, layer.model_id, _name(target), is_gym_wrapper=not isinstance(target, Transform))
+    info = partial(LayerInfo, layer.model_id, _name(target), is_gym_wrapper=not isinstance(target, rl.Transform))
     if kind := kind_of(target):
         in_keys, out_keys = (tuple(pair[side] for pair in kind.keys(target)) for side in (0, 1))
         role = "running" if kind.is_running else "other"
         return info(role=role, in_keys=in_keys, out_keys=out_keys, substitutable=kind.can_substitute(target))
-    if not isinstance(target, Transform):
+    if not isinstance(target, rl.Transform):
         keys = ("reward",) if isinstance(target, _GYM_REWARD_WRAPPERS) else ()
         return info(role="other", in_keys=keys, out_keys=keys, cap=vars(target).get("_max_episode_steps"))
-    if isinstance(target, StepCounter):
+    if isinstance(target, rl.StepCounter):
         return info(role="carrier", cap=target.max_steps if target.update_done else None)
     role = next((role for role, types in _ROLES.items() if isinstance(target, types)), "other")
-    in_keys, out_keys, resets = _keys(target.in_keys), _keys(target.out_keys), isinstance(target, AutoResetTransform)
+    in_keys, out_keys, resets = _keys(target.in_keys), _keys(target.out_keys), isinstance(target, rl.AutoResetTransform)
     return info(role=role, in_keys=in_keys, out_keys=out_keys, moves=_moves(target), resets_itself=resets)
 
 
@@ -117,7 +108,7 @@ def describe(env: Any, path: str = "env") -> Layout:
     stack = stacks.unwrap(env, path)
     stacks.start_workers(stack)
     for layer in stack.layers:
-        if isinstance(layer.target, ObservationNorm) and not layer.target.initialized:
+        if isinstance(layer.target, rl.ObservationNorm) and not layer.target.initialized:
             stacks.replace_value_maps(layer.target, lambda x: x, lambda x: x)  # or reading the specs would raise
     if stack.base is not None:
         env.output_spec  # noqa: B018  (transforms work out their keys when the specs are first read)

@@ -4,8 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from rleval_nb.envs.layout import LayerInfo, Layout
-from rleval_nb.findings import Finding
-from rleval_nb.records import Key, is_reward
+from rleval_nb.records import Finding, Key, is_reward
 
 
 @dataclass
@@ -49,13 +48,9 @@ def _plan_key(plan: RewardPlan, layers: Sequence[LayerInfo], key: Key, policy_ke
             break
     if counted:
         names = ", ".join(f"{layer.name} at {layer.model_id}" for layer in counted)
-        plan.findings.append(
-            Finding(
-                "changed-reward",
-                f"The returns include reward clipping or scaling: {names}. For the task's own reward, leave it "
-                "out of the evaluation env, or put a RewardSum before it.",
-            )
-        )
+        cure = "For the task's own reward, leave it out of the evaluation env, or put a RewardSum before it."
+        text = f"The returns include reward clipping or scaling: {names}. {cure}"
+        plan.findings.append(Finding("changed-reward", text))
 
 
 def plan_rewards(

@@ -12,8 +12,8 @@ from rleval_nb.adapters.draws import unredirected
 from rleval_nb.adapters.isolation import Draws, Stream, seed_process
 from rleval_nb.adapters.torch_internals import as_array
 from rleval_nb.envs import infos, vmas
-from rleval_nb.envs.base import EnvBatch, Specs, Step
-from rleval_nb.envs.batch import CPU, Batch, TensorDictBatch
+from rleval_nb.envs.base import EnvBatch, Specs
+from rleval_nb.envs.batch import CPU, Batch, Step, TensorDictBatch
 from rleval_nb.envs.instances import Instances
 from rleval_nb.normalizers.freezing import read_tap
 

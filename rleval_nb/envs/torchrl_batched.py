@@ -8,7 +8,7 @@ from torchrl.envs import ParallelEnv, SerialEnv
 
 from rleval_nb.adapters import stacks
 from rleval_nb.envs import infos
-from rleval_nb.envs.base import Infos
+from rleval_nb.envs.batch import Infos
 from rleval_nb.envs.instances import Instances
 from rleval_nb.envs.torchrl_base import TorchRLBatch
 

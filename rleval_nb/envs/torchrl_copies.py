@@ -10,7 +10,7 @@ from rleval_nb.adapters import stacks
 from rleval_nb.adapters.draws import unredirected
 from rleval_nb.adapters.isolation import Stream
 from rleval_nb.envs import infos
-from rleval_nb.envs.base import Infos
+from rleval_nb.envs.batch import Infos
 from rleval_nb.envs.torchrl_base import TorchRLBatch, stack_rows
 
 

@@ -8,7 +8,7 @@ from torchrl.envs import EnvBase
 
 from rleval_nb.adapters import stacks
 from rleval_nb.envs import transforms
-from rleval_nb.envs.base import Infos
+from rleval_nb.envs.batch import Infos
 from rleval_nb.envs.instances import Instances
 from rleval_nb.envs.torchrl_base import TorchRLBatch, stack_rows
 

@@ -22,10 +22,7 @@ from rleval_nb.records import Key
 Function = Callable[[np.ndarray], np.ndarray]
 
 _MAX_TILED = 10_000
-_DTYPES = {
-    getattr(torch, name): np.dtype(name)
-    for name in ("float16", "float32", "float64", "int32", "int64", "uint8", "bool")
-}
+_DTYPES = {getattr(torch, n): np.dtype(n) for n in ("float16", "float32", "float64", "int32", "int64", "uint8", "bool")}
 
 
 class Operation(NamedTuple):
@@ -90,14 +87,9 @@ def _cast(transform: rl.Transform) -> Operation:
     return _mapping(transform, lambda x: x.astype(dtype_out), lambda x: x.astype(dtype_in))
 
 
-def _clamp(low: torch.Tensor | None, high: torch.Tensor | None) -> Function:
-    lowest, highest = (None if bound is None else as_array(bound) for bound in (low, high))
-
-    def clamp(values: np.ndarray) -> np.ndarray:
-        values = values if lowest is None else np.maximum(values, lowest)
-        return values if highest is None else np.minimum(values, highest)
-
-    return clamp
+def _clip(transform: rl.Transform, low: torch.Tensor | None, high: torch.Tensor | None) -> Operation:
+    bounds = as_array(low), as_array(high)
+    return _mapping(transform, lambda values: values.clip(*bounds))
 
 
 def _reward_scaling(transform: rl.Transform) -> Operation:
@@ -122,11 +114,9 @@ def _step_counter(transform: rl.Transform) -> Operation:
     key, limit, flag = transform.step_count_key, transform.max_steps, transform.truncated_key
 
     def apply(previous: ArrayBatch | None, batch: ArrayBatch) -> None:
-        counts = batch[key] = (
-            np.zeros(batch["done"].shape, np.int64) if previous is None else as_array(previous[key]) + 1
-        )
+        batch[key] = np.zeros(batch["done"].shape, np.int64) if previous is None else as_array(previous[key]) + 1
         # All rows start together, so one count speaks for them all.
-        if limit is not None and counts[0, 0] >= limit:
+        if limit is not None and batch[key][0, 0] >= limit:
             batch[flag] = np.ones_like(batch["done"])
             if transform.update_done:
                 batch["done"] = batch[flag]
@@ -138,11 +128,7 @@ def _step_counter(transform: rl.Transform) -> Operation:
 
 def _init_tracker(transform: rl.Transform) -> Operation:
     key = transform.init_key
-
-    def apply(previous: ArrayBatch | None, batch: ArrayBatch) -> None:
-        batch[key] = (np.ones if previous is None else np.zeros)(batch["done"].shape, bool)
-
-    return Operation(apply)
+    return Operation(lambda previous, batch: batch.put(key, np.full(batch["done"].shape, previous is None)))
 
 
 def _primer(transform: rl.Transform) -> Operation:
@@ -163,16 +149,13 @@ def _primer(transform: rl.Transform) -> Operation:
 
 
 def _rename(transform: rl.Transform) -> Operation:
-    def mover(pairs: list[tuple[Key, Key]]) -> Callable[[ArrayBatch], None]:
-        def move(batch: ArrayBatch) -> None:
-            for old, new in pairs:
-                if old in batch:
-                    batch[new] = batch[old] if transform.create_copy else batch.pop(old)
+    def move(pairs: list[tuple[Key, Key]], batch: ArrayBatch) -> None:
+        for old, new in pairs:
+            if old in batch:
+                batch[new] = batch[old] if transform.create_copy else batch.pop(old)
 
-        return move
-
-    forward = mover(_pairs(transform.in_keys, transform.out_keys))
-    return Operation(lambda _, batch: forward(batch), mover(_pairs(transform.out_keys_inv, transform.in_keys_inv)))
+    forward, back = _pairs(transform.in_keys, transform.out_keys), _pairs(transform.out_keys_inv, transform.in_keys_inv)
+    return Operation(lambda _, batch: move(forward, batch), partial(move, back))
 
 
 def _concatenate(transform: rl.Transform) -> Operation:
@@ -192,12 +175,12 @@ def _concatenate(transform: rl.Transform) -> Operation:
 
 _BUILDERS: dict[type, Callable[[rl.Transform], Operation]] = {
     rl.CatTensors: _concatenate,
-    rl.ClipTransform: lambda t: _mapping(t, _clamp(t.low, t.high)),
+    rl.ClipTransform: lambda t: _clip(t, t.low, t.high),
     rl.DoubleToFloat: _cast,
     rl.DTypeCastTransform: _cast,
     rl.InitTracker: _init_tracker,
     rl.RenameTransform: _rename,
-    rl.RewardClipping: lambda t: _mapping(t, _clamp(t.clamp_min, t.clamp_max)),
+    rl.RewardClipping: lambda t: _clip(t, t.clamp_min, t.clamp_max),
     rl.RewardScaling: _reward_scaling,
     rl.RewardSum: _reward_sum,
     rl.StepCounter: _step_counter,

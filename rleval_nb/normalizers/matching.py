@@ -1,17 +1,16 @@
 """Decides which statistics each normaliser of an env gets. It never guesses."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 
 import numpy as np
 
 from rleval_nb.adapters.weights import Weights
 from rleval_nb.errors import EvaluationError
-from rleval_nb.findings import Finding
 from rleval_nb.normalizers.registry import kind_named
 from rleval_nb.normalizers.statistics import Statistics, pool_leading
-from rleval_nb.records import Key, is_reward, key_label
+from rleval_nb.records import Finding, is_reward, key_label
 
 # An EnvCreator resets and steps its env once, which is not training.
 _INCIDENTAL_SAMPLES = 2
@@ -29,24 +28,15 @@ def _cure(slot: Statistics) -> str:
     return f"weights_dict={{'{slot.model_id}': the training normaliser}}"
 
 
-def _pair_up(slots: Sequence[Statistics], offers: Sequence[Statistics]) -> dict[Statistics, Statistics]:
-    """Pairs the slots and offers for one key: in order if they are equally many, else by kind."""
-    if len(slots) == len(offers):
-        return dict(zip(slots, offers, strict=True))
-    pairs: dict[Statistics, Statistics] = {}
-    for kind in {slot.kind for slot in slots}:
-        own, theirs = ([each for each in side if each.kind == kind] for side in (slots, offers))
-        if len(own) == len(theirs):
-            pairs.update(zip(own, theirs, strict=True))
-    return pairs
-
-
 def _from_training(slots: Sequence[Statistics], offers: Sequence[Statistics]) -> dict[Statistics, Statistics]:
-    groups: dict[tuple[Key, Key], tuple[list[Statistics], list[Statistics]]] = defaultdict(lambda: ([], []))
-    for side, items in enumerate((slots, offers)):
-        for item in items:
-            groups[item.key, item.out_key][side].append(item)
-    return {slot: offer for group in groups.values() for slot, offer in _pair_up(*group).items()}
+    """Pairs the slots and offers with the same keys: in order if they are equally many, else by kind."""
+    pairs: dict[Statistics, Statistics] = {}
+    for slot in slots:
+        for group in (attrgetter("key", "out_key"), attrgetter("key", "out_key", "kind")):
+            own, theirs = ([each for each in side if group(each) == group(slot)] for side in (slots, offers))
+            if len(own) == len(theirs):
+                pairs.setdefault(slot, theirs[own.index(slot)])
+    return pairs
 
 
 def _from_module(slot: Statistics, siblings: list[Statistics], offers: list[Statistics]) -> Statistics | None:
@@ -74,14 +64,9 @@ def _from_state(slot: Statistics, state: Weights, training: Statistics | None, m
     config = training.config if training and training.kind == slot.kind else slot.config
     if config is slot.config and config:
         settings = ", ".join(f"{name}={value:g}" for name, value in config.items())
-        match.findings.append(
-            Finding(
-                "state-dict-settings",
-                f"weights_dict['{slot.model_id}'] is a state dict, which lacks the normaliser's settings, so the "
-                f"evaluation env's were used ({settings}). Pass the normaliser itself to carry training's.",
-                is_note=True,
-            )
-        )
+        text = f"weights_dict['{slot.model_id}'] is a state dict, which lacks the normaliser's settings, so the "
+        text += f"evaluation env's were used ({settings}). Pass the normaliser itself to carry training's."
+        match.findings.append(Finding("state-dict-settings", text, is_note=True))
     return replace(slot, raw=raw, config=config, source="weights_dict", frozen=False, pooled=1)
 
 
@@ -98,13 +83,9 @@ def _own(slot: Statistics, has_training: bool, unreached: str | None, match: Mat
             reason = "No normaliser of train_env matches it without guessing. Give both the same keys,"
         raise EvaluationError(f"The evaluation env's {slot.label} has no statistics. {reason} or pass {_cure(slot)}.")
     if slot.count is not None or has_training:
-        match.findings.append(
-            Finding(
-                "own-statistics",
-                f"The {slot.label} got no statistics from training, so the evaluation env's own were used. "
-                f"They need not belong to these weights. Pass train_env=, or {_cure(slot)}.",
-            )
-        )
+        text = f"The {slot.label} got no statistics from training, so the evaluation env's own were used. "
+        text += f"They need not belong to these weights. Pass train_env=, or {_cure(slot)}."
+        match.findings.append(Finding("own-statistics", text))
     return slot
 
 
@@ -197,21 +178,11 @@ def match_statistics(
         _check_finite(applied)
         match.applied.append(applied)
         if applied.pooled > 1:
-            match.findings.append(
-                Finding(
-                    "pooled-statistics",
-                    f"The {applied.label} keeps separate statistics for {applied.pooled} training envs. They were "
-                    "pooled. To keep one set, put one normaliser around the batch, with reduce_batch_dims=True.",
-                )
-            )
-    if unreached and not any(
-        slot.model_id in states or slot.model_id in {a.model_id for a in addressed} for slot in slots
-    ):
-        match.findings.append(
-            Finding(
-                "unreachable-workers",
-                f"The workers of train_env cannot be reached: {unreached}. If they hold a normaliser, it was not "
-                "applied: pass it in weights_dict.",
-            )
-        )
+            text = f"The {applied.label} keeps separate statistics for {applied.pooled} training envs. They were "
+            text += "pooled. To keep one set, put one normaliser around the batch, with reduce_batch_dims=True."
+            match.findings.append(Finding("pooled-statistics", text))
+    if unreached and ids.isdisjoint([*states, *(offer.model_id for offer in addressed)]):
+        text = f"The workers of train_env cannot be reached: {unreached}. If they hold a normaliser, it was not "
+        text += "applied: pass it in weights_dict."
+        match.findings.append(Finding("unreachable-workers", text))
     return match

@@ -11,10 +11,11 @@ from torchrl.collectors import Collector, MultiCollector
 
 from rleval_nb.adapters import pipes, stacks
 from rleval_nb.adapters.references import is_library
+from rleval_nb.adapters.weights import tensors_of
 from rleval_nb.errors import EvaluationError
 from rleval_nb.normalizers.base import Affine, Config, Raw
 from rleval_nb.normalizers.registry import kind_named, kind_of
-from rleval_nb.records import Key, key_label
+from rleval_nb.records import Finding, Key, key_label
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,7 +126,7 @@ class TrainingStatistics:
     """Reads the normalisers of ``train_env``, and remembers whether its workers hold any."""
 
     def __init__(self, train_env: object) -> None:
-        if not isinstance(train_env, stacks.ENV_TYPES + stacks.COLLECTOR_TYPES):
+        if not isinstance(train_env, (*stacks.ENV_TYPES, Collector, MultiCollector)):
             raise TypeError(
                 f"train_env must be a TorchRL or Gymnasium env, a Collector or a multi-process collector, not "
                 f"a {type(train_env).__name__}. For anything else, pass the normalisers with each request: "
@@ -163,12 +164,10 @@ class TrainingStatistics:
         """Whether stepping ``env`` would step the training env, or one of its transforms."""
         return not stacks.identities(self.env).isdisjoint(stacks.identities(env))
 
-    def uncaptured(self) -> list[str]:
-        """The user's own transforms that hold state, which may be normalisers that we do not know."""
-        return [
-            type(layer.target).__name__
-            for layer in stacks.unwrap(self.env).layers
-            if isinstance(layer.target, nn.Module)
-            and not (is_library(type(layer.target)) or kind_of(layer.target))
-            and any(True for _ in (*layer.target.parameters(), *layer.target.buffers()))
-        ]
+    def uncaptured(self) -> list[Finding]:
+        """Warns of the user's own transforms that hold state, which may be normalisers that we do not know."""
+        own = [layer.target for layer in stacks.unwrap(self.env).layers if isinstance(layer.target, nn.Module)]
+        names = [type(t).__name__ for t in own if not (is_library(type(t)) or kind_of(t)) and tensors_of(t)]
+        text = f"train_env has state in {', '.join(names)}, which is not a known normaliser and is not captured. "
+        text += "If the policy depends on it, pass it in weights_dict and freeze it in the evaluation env."
+        return [Finding("uncaptured-transform", text)] if names else []

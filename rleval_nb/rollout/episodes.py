@@ -10,8 +10,8 @@ from tensordict import TensorDictBase
 
 from rleval_nb.adapters.isolation import Draws, Stream
 from rleval_nb.agents.base import Agent
-from rleval_nb.envs.base import EnvBatch, Step
-from rleval_nb.envs.batch import Batch
+from rleval_nb.envs.base import EnvBatch
+from rleval_nb.envs.batch import Batch, Step
 from rleval_nb.errors import EvaluationError, message_of
 from rleval_nb.records import Key, key_label, key_parts
 from rleval_nb.rollout.rules import NotFinite, Rules

@@ -7,12 +7,10 @@ from typing import Any, Self
 import numpy as np
 
 from rleval_nb.agents.base import Agent
-from rleval_nb.findings import Finding
 from rleval_nb.normalizers.statistics import Statistics
-from rleval_nb.records import Evaluation, Key, key_label
+from rleval_nb.records import Evaluation, Finding, Key, Recording, key_label
 from rleval_nb.rollout.episodes import Episode
 from rleval_nb.rollout.inputs import Moments
-from rleval_nb.rollout.video import Video
 from rleval_nb.snapshot.snapshot import Contents
 
 _RECORDED = ("num_trajectories", "seed", "max_steps", "exploration_type")
@@ -96,7 +94,7 @@ class Outcome:
     inputs: dict[tuple[str, Key], Moments] = field(default_factory=dict)
     saw_success: bool = False  # whether success_key was ever there
     entries: Sequence[Key] = ()  # the env's observations
-    video: Video | None = None
+    recording: Recording | None = None
     seconds: float = 0.0
 
 

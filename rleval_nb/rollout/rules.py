@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rleval_nb.envs.base import BOOKKEEPING, Infos, Specs, Step
-from rleval_nb.envs.batch import Batch
+from rleval_nb.envs.base import BOOKKEEPING, Specs
+from rleval_nb.envs.batch import Batch, Infos, Step
 from rleval_nb.errors import EvaluationError
 from rleval_nb.records import Key, key_label, key_parts
 

@@ -7,8 +7,7 @@ import torch
 from tensordict import TensorDictBase
 
 from rleval_nb.adapters.draws import unredirected
-from rleval_nb.envs.base import Step
-from rleval_nb.envs.batch import Batch
+from rleval_nb.envs.batch import Batch, Step
 from rleval_nb.rollout.episodes import Observer
 
 

@@ -5,16 +5,15 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from fractions import Fraction
-from typing import NamedTuple
 
 import gymnasium as gym
 import numpy as np
 
 from rleval_nb.adapters import stacks
 from rleval_nb.envs import vmas
-from rleval_nb.envs.base import Step
-from rleval_nb.envs.batch import Batch
+from rleval_nb.envs.batch import Batch, Step
 from rleval_nb.errors import EvaluationError, message_of
+from rleval_nb.records import Recording
 from rleval_nb.rollout.episodes import Observer, headline
 
 MAX_FRAMES = 1_000
@@ -50,13 +49,6 @@ def _as_rgb(frame: np.ndarray) -> np.ndarray:
         frame = (frame * 255 if frame.max() <= 1 else frame).clip(0, 255).astype(np.uint8)
     frame = frame.reshape(*frame.shape[:2], -1)
     return np.ascontiguousarray(frame[..., :3] if frame.shape[-1] >= 3 else frame[..., :1].repeat(3, axis=-1))
-
-
-class Video(NamedTuple):
-    video: bytes
-    rewards: np.ndarray
-    frames_per_second: float
-    steps_per_frame: int
 
 
 class Camera(Observer):
@@ -116,6 +108,7 @@ class Camera(Observer):
             self._encode = self._encode or self._open(frame)
             self._encode(frame)
 
-    def finish(self) -> Video:
+    def finish(self) -> Recording:
         self._close()
-        return Video(self._file.getvalue(), np.array(self._rewards), self._rate, self._stride)
+        video, rewards = self._file.getvalue(), np.array(self._rewards)
+        return Recording(video=video, rewards=rewards, frames_per_second=self._rate, steps_per_frame=self._stride)

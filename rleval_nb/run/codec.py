@@ -8,28 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from rleval_nb.records import (
-    EPISODE,
-    Baseline,
-    Evaluation,
-    Failure,
-    Normalizer,
-    Opening,
-    Pin,
-    Recording,
-    StoredEvent,
-    as_key,
-)
+from rleval_nb import records
+from rleval_nb.records import EPISODE, Evaluation, Normalizer, Recording, StoredEvent, as_key
 
 Row = tuple[str, str, bytes]
 
-_PLAIN: dict[str, type] = {"failure": Failure, "opening": Opening, "pin": Pin, "baseline": Baseline}
+_PLAIN = {"failure": records.Failure, "opening": records.Opening, "pin": records.Pin, "baseline": records.Baseline}
 _DTYPES = {"episode": EPISODE, "u1": np.dtype("u1"), **{name: np.dtype(f"<{name}") for name in ("f2", "f4", "f8")}}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _NORMALIZER_ARRAYS = ("loc", "scale", "data_scale", "inputs")
 
 
-def _own_fields(record: Any, *left_out: str) -> dict[str, Any]:
+def _own_fields(record: Evaluation | Normalizer | Recording, *left_out: str) -> dict[str, Any]:
     return {field.name: getattr(record, field.name) for field in fields(record) if field.name not in left_out}
 
 

@@ -8,15 +8,6 @@ from rleval_nb.findings import topic
 from rleval_nb.records import Baseline, Evaluation, Failure, Opening, Pin, Recording, StoredEvent
 
 
-class _Ranking:
-    """The evaluations with one set of settings."""
-
-    def __init__(self, settings: Mapping[str, object]) -> None:
-        self.settings = settings
-        self.order: list[tuple[float, int]] = []  # best first, and the earliest on ties
-        self.last_id = 0
-
-
 @dataclass(frozen=True)
 class Span:
     """The evaluations that share one finding. ``text`` is from the newest."""
@@ -44,7 +35,8 @@ class History:
         self.pinned: set[int] = set()
         self.baseline: Evaluation | None = None
         self.latest: Evaluation | None = None
-        self._rankings: list[_Ranking] = []
+        # For each set of settings, the last used first: the best evaluations first, and the earliest on ties.
+        self._rankings: list[tuple[Mapping[str, object], list[tuple[float, int]]]] = []
 
     @property
     def name(self) -> str:
@@ -86,20 +78,20 @@ class History:
                 self.findings[key] = Span(text, is_note, evaluation, first, last, old.count + 1)
 
     def _rank(self, evaluation: Evaluation) -> None:
-        ranking = next((each for each in self._rankings if each.settings == evaluation.settings), None)
-        new = ranking is None
-        ranking = ranking or _Ranking(evaluation.settings)
-        bisect.insort(ranking.order, (-evaluation.mean, evaluation.id))
-        ranking.last_id = evaluation.id
-        if new:
-            self._rankings.append(ranking)
+        order = next((order for settings, order in self._rankings if settings == evaluation.settings), [])
+        bisect.insort(order, (-evaluation.mean, evaluation.id))
+        self._rankings = [(evaluation.settings, order), *(each for each in self._rankings if each[1] is not order)]
+
+    @property
+    def curve(self) -> list[Evaluation]:
+        return [each for each in list(self.evaluations) if each.confirms is None]
 
     @property
     def best(self) -> Evaluation | None:
         """Under the current settings: those of the last opening, in the env that was evaluated last."""
-        declared = self.openings[-1].settings if self.openings else {}
-        current = [r for r in self._rankings if all(r.settings.get(k) == v for k, v in declared.items())]
-        return self.by_id[max(current, key=lambda r: r.last_id).order[0][1]] if current else None
+        declared = (self.openings[-1].settings if self.openings else {}).items()
+        current = (order for settings, order in self._rankings if all(settings.get(k) == v for k, v in declared))
+        return next((self.by_id[order[0][1]] for order in current), None)
 
     def segment_for(self, step: int, settings: Mapping[str, object]) -> int:
         """A curve breaks where the steps start over or the settings change."""
@@ -109,5 +101,5 @@ class History:
 
     def kept_ids(self, keep_best: int) -> set[int]:
         """Earlier settings keep their best too, so that changing a setting loses nothing."""
-        best = {result_id for ranking in self._rankings for _, result_id in ranking.order[:keep_best]}
+        best = {result_id for _, order in self._rankings for _, result_id in order[:keep_best]}
         return best | self.pinned | ({self.latest.id} if self.latest else set())

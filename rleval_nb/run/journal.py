@@ -1,23 +1,36 @@
 """Writes a run: to its folder first, if it has one, then to its history, and then to its subscribers."""
 
+import os
+import platform
 import sqlite3
 import threading
+import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
+from importlib import metadata
 from pathlib import Path
 from typing import Self
 
 from rleval_nb.errors import EvaluationError, StoreError, message_of, traceback_of
-from rleval_nb.findings import Finding
-from rleval_nb.records import Evaluation, Event, Notice, Opening, Pin, Status, StoredEvent, Takeover
+from rleval_nb.records import Evaluation, Event, Finding, Notice, Opening, Pin, Status, StoredEvent, Takeover
 from rleval_nb.run.history import History
 from rleval_nb.run.snapshots import KeptSnapshots
 from rleval_nb.run.store import DATABASE, Store
 
+_LIBRARIES = ("rleval-nb", "torch", "torchrl", "tensordict", "gymnasium", "numpy", "mujoco")
+Folder = str | os.PathLike[str]
+
 _writers: "weakref.WeakValueDictionary[Path, Journal]" = weakref.WeakValueDictionary()
+
+
+@cache
+def _versions() -> dict[str, str]:
+    found = {name: next(iter(metadata.distributions(name=name)), None) for name in _LIBRARIES}
+    return {"python": platform.python_version(), **{name: d.version for name, d in found.items() if d}}
 
 
 class Journal:
@@ -28,7 +41,7 @@ class Journal:
         journal.subscribe(lambda event: isinstance(event, Evaluation) and print(event.mean), "The printer")
     """
 
-    def __init__(self, store: Store | None, keep_best: int | None, mute: frozenset[str] = frozenset()) -> None:
+    def __init__(self, store: Store | None, keep_best: int | None, mute: Set[str] = frozenset()) -> None:
         self.history = History()
         self.folder = store and store.folder
         self.mute = mute
@@ -55,10 +68,9 @@ class Journal:
 
     @classmethod
     def for_writing(
-        cls, folder: Path | None, opening: Callable[[str | None], Opening], *, keep_best: int, mute: frozenset[str]
+        cls, folder: Folder | None, name: object, settings: Mapping[str, object], *, keep_best: int, mute: Set[str]
     ) -> Self:
-        """``opening`` gets the name that the run has so far."""
-        store = None if folder is None else Store(folder)
+        store = None if folder is None else Store(Path(folder))
         journal = cls(store, keep_best, mute)
         if store is not None:
             if store.folder.is_file():
@@ -71,7 +83,9 @@ class Journal:
             journal._try(journal._become_writer, may_refuse=True)
             _writers[store.folder] = journal
             weakref.finalize(journal, store.unlock)
-        journal.add(own := opening(journal.history.name if journal.history.openings else None))
+        if name is None:
+            name = store.folder.name if store and not journal.history.openings else journal.history.name
+        journal.add(own := Opening(str(name), settings, _versions(), time.time()))
         journal._opening = own
         return journal
 

@@ -1,7 +1,7 @@
 """Turns the arguments of a request into a snapshot."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
@@ -13,13 +13,14 @@ from rleval_nb.adapters import stacks
 from rleval_nb.adapters.weights import Weights, completed, copy_weights
 from rleval_nb.agents import registry as agents
 from rleval_nb.errors import EvaluationError
-from rleval_nb.findings import Finding
 from rleval_nb.normalizers.registry import kind_of
 from rleval_nb.normalizers.statistics import Statistics, TrainingStatistics, by_model, read_env, read_layer
+from rleval_nb.records import Finding
 from rleval_nb.snapshot.snapshot import Contents, Snapshot
 
 WeightsLike: TypeAlias = nn.Module | TensorDictBase | Mapping[str, object] | Snapshot
-_WEIGHT_TYPES = (nn.Module, TensorDictBase, Mapping, Snapshot)
+_WEIGHT_TYPES = (nn.Module, TensorDictBase, Mapping, Snapshot, *stacks.ENV_TYPES)
+_Entry = tuple[list[Statistics], dict[str, Weights]]  # of weights_dict
 
 
 @dataclass(frozen=True)
@@ -37,12 +38,10 @@ class Given:
         policy = others.pop("policy", weights)
         for name, value in {"weights": policy, **others}.items():
             is_policy = name == "weights" and (value is None or agents.has_state(value))
-            if not is_policy and not isinstance(value, _WEIGHT_TYPES + stacks.ENV_TYPES):
+            if not is_policy and not isinstance(value, _WEIGHT_TYPES):
                 hint = " To give a step, write step=." if isinstance(value, int) else ""
-                raise TypeError(
-                    f"{name} must be a module, a TensorDict, a state dict or a Snapshot, not a "
-                    f"{type(value).__name__}.{hint}"
-                )
+                kinds = "a module, a TensorDict, a state dict or a Snapshot"
+                raise TypeError(f"{name} must be {kinds}, not a {type(value).__name__}.{hint}")
         return cls(policy, others)
 
     @property
@@ -51,7 +50,7 @@ class Given:
         return self.policy is None or agents.has_state(self.policy)
 
 
-def _split_stack(model_id: str, weights: Weights) -> Iterator[tuple[str, Weights]]:
+def _split_stack(model_id: str, weights: Weights) -> dict[str, Weights]:
     """Splits the state of a whole Compose into one state for each transform."""
     parts: dict[str, Weights] = {}
     for group in ("tensors", "extra_state"):
@@ -59,10 +58,10 @@ def _split_stack(model_id: str, weights: Weights) -> Iterator[tuple[str, Weights
             found = re.fullmatch(r"transforms\.(\d+)\.?(.*)", name)
             index, rest = found.groups() if found else ("0", name)
             getattr(parts.setdefault(f"{model_id}[{index}]", Weights({})), group)[rest] = value
-    yield from parts.items()
+    return parts
 
 
-def _capture_other(model_id: str, value: object) -> tuple[list[Statistics], dict[str, Weights]]:
+def _capture_other(model_id: str, value: object) -> _Entry:
     if not isinstance(model_id, str) or not (model_id == "env" or model_id.startswith("env.")):
         raise EvaluationError(
             f"weights_dict has the unknown model id {model_id!r}. Use 'policy', or a transform of the "
@@ -85,10 +84,19 @@ def _capture_other(model_id: str, value: object) -> tuple[list[Statistics], dict
         layers = [stacks.Layer(model_id, value)]
     else:
         copied = copy_weights(value)
-        return [], dict(_split_stack(model_id, copied)) if whole_stack else {model_id: copied}
+        return [], _split_stack(model_id, copied) if whole_stack else {model_id: copied}
     statistics = [each for layer in layers for each in read_layer(layer, "weights_dict")]
     copies = {layer.model_id: copy_weights(layer.target) for layer in layers if not kind_of(layer.target)}
     return statistics, {key: state for key, state in copies.items() if state.tensors or state.extra_state}
+
+
+def _with(contents: Contents, others: Mapping[str, _Entry]) -> Contents:
+    statistics = [each for found, _ in others.values() for each in found]
+    states = {key: state for _, found in others.values() for key, state in found.items()}
+    replaced = {each.model_id for each in statistics} | states.keys()
+    kept = [each for each in contents.statistics if not each.addressed or each.model_id not in replaced]
+    sources = {**contents.sources, "statistics": "weights_dict"} if others else contents.sources
+    return replace(contents, statistics=(*kept, *statistics), states={**contents.states, **states}, sources=sources)
 
 
 class Sources:
@@ -100,7 +108,7 @@ class Sources:
         self.training = None if train_env is None else TrainingStatistics(train_env)
         self.step: int | None = None
         self._last_policy: object = None  # a live one, or Weights
-        self._last_others: dict[str, tuple[list[Statistics], dict[str, Weights]]] = {}
+        self._last_others: dict[str, _Entry] = {}
 
     def is_training_env(self, env: object) -> bool:
         return self.training is not None and self.training.is_part_of(env)
@@ -123,70 +131,45 @@ class Sources:
             return True
         return self.training is not None and self.training.needs_training_thread
 
-    def _policy_weights(self, source: object) -> tuple[Weights | None, str, list[Finding]]:
+    def _policy_weights(self, source: object) -> tuple[str, Weights | None, list[Finding]]:
         label = "policy" if source is None or source is self.policy else "weights"
         if source is None:
             source = self._last_policy if self._from_factory else self.policy
             label = "the weights given last" if self._from_factory else label
         if source is None:
-            return None, "policy_factory" if self._from_factory else label, []
+            return "policy_factory" if self._from_factory else label, None, []
         kind = agents.kind_of(source)
         copied = source if isinstance(source, Weights) else kind.capture(source) if kind else copy_weights(source)
         if self._from_factory:
             self._last_policy = source if kind else copied
         if isinstance(self.policy, nn.Module) and source is not self.policy:
-            copied, findings = completed(copied, self.policy)
-            return copied, label, findings
-        return copied, label, []
-
-    def _live_contents(self, source: object) -> Contents:
-        weights, label, findings = self._policy_weights(source)
-        if self.training is None:
-            return Contents(weights, sources={"weights": label}, findings=tuple(findings))
-        reading = self.training.read()
-        sources = {"weights": label, "statistics": "train_env"}
-        return Contents(weights, tuple(reading.statistics), {}, sources, reading.unreached, tuple(findings))
+            return label, *completed(copied, self.policy)
+        return label, copied, []
 
     def capture(self, given: Given, step: int | None) -> Snapshot:
         others = {model_id: _capture_other(model_id, value) for model_id, value in given.others.items()}
         if isinstance(given.policy, Snapshot):
             contents = given.policy._contents
-            contents = replace(contents, sources={**contents.sources, "weights": "snapshot"})
             if self._from_factory and contents.policy is not None:
                 self._last_policy = contents.policy
+            return Snapshot(_with(replace(contents, sources={**contents.sources, "weights": "snapshot"}), others), step)
+        label, weights, findings = self._policy_weights(given.policy)
+        contents = Contents(weights, sources={"weights": label})
+        if self.training is None:
+            last = self._last_others  # as in TorchRL, an entry of weights_dict holds until it is given again
+            if stale := sorted(key for key in last if not any(map(key.startswith, others))):
+                text = f"{stale} kept the values of an earlier request. Pass them each time, or pass train_env=."
+                findings.append(Finding("stale-weights-dict", text))
+            others = {key: last[key] for key in stale} | others
         else:
-            contents = self._live_contents(given.policy)
-            if self.training is None:
-                # As in TorchRL, an entry of weights_dict holds until it is given again.
-                last = self._last_others
-                if stale := sorted(key for key in last if not any(map(key.startswith, others))):
-                    text = f"{stale} kept the values of an earlier request. Pass them each time, or pass train_env=."
-                    contents = replace(contents, findings=(*contents.findings, Finding("stale-weights-dict", text)))
-                others = {**{key: last[key] for key in stale}, **others}
-            elif not others and (names := self.training.uncaptured()):
-                text = (
-                    f"train_env has state in {', '.join(names)}, which is not a known normaliser and is not captured. "
-                    "If the policy depends on it, pass it in weights_dict and freeze it in the evaluation env."
-                )
-                contents = replace(contents, findings=(*contents.findings, Finding("uncaptured-transform", text)))
-        if others:
-            statistics = [each for found, _ in others.values() for each in found]
-            states = {key: state for _, found in others.values() for key, state in found.items()}
-            replaced = {each.model_id for each in statistics} | states.keys()
-            kept = [s for s in contents.statistics if not s.addressed or s.model_id not in replaced]
-            contents = replace(
-                contents,
-                statistics=(*kept, *statistics),
-                states={**contents.states, **states},
-                sources={**contents.sources, "statistics": "weights_dict"},
-            )
-        return Snapshot(contents, step)
+            reading, sources = self.training.read(), {"weights": label, "statistics": "train_env"}
+            contents = Contents(weights, tuple(reading.statistics), sources=sources, unreached=reading.unreached)
+            findings += [] if others else self.training.uncaptured()
+        return Snapshot(_with(replace(contents, findings=tuple(findings)), others), step)
 
     def remember(self, snapshot: Snapshot) -> None:
         """Keeps the entries of weights_dict that have worked, for requests that leave them out."""
         contents = snapshot._contents
         addressed = by_model(each for each in contents.statistics if each.addressed)
-        self._last_others = {
-            **{model_id: (list(found.values()), {}) for model_id, found in addressed.items()},
-            **{model_id: ([], {model_id: state}) for model_id, state in contents.states.items()},
-        }
+        last: dict[str, _Entry] = {model_id: (list(found.values()), {}) for model_id, found in addressed.items()}
+        self._last_others = last | {model_id: ([], {model_id: state}) for model_id, state in contents.states.items()}

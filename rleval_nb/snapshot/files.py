@@ -13,8 +13,8 @@ from tensordict import TensorDict, TensorDictBase
 
 from rleval_nb.adapters.weights import Weights
 from rleval_nb.errors import EvaluationError, StoreError, message_of
-from rleval_nb.findings import Finding
 from rleval_nb.normalizers.statistics import Statistics
+from rleval_nb.records import Finding
 from rleval_nb.snapshot.snapshot import Contents, Snapshot
 
 _METADATA = "rleval_nb"
@@ -33,7 +33,7 @@ class _Encoder:
         self.tensors[name] = tensor.contiguous()
         return name
 
-    def value(self, value: Any, name: str) -> Any:
+    def value(self, value: Any, name: str) -> object:
         if value is None or type(value) in (bool, int, float, str):
             return value
         if isinstance(value, torch.Tensor):
@@ -49,7 +49,7 @@ class _Encoder:
             return {type(value).__name__: [self.value(item, f"{name}/{i}") for i, item in enumerate(value)]}
         raise TypeError(type(value).__name__)
 
-    def weights(self, weights: Weights, model_id: str) -> dict[str, Any]:
+    def weights(self, weights: Weights, model_id: str) -> dict[str, object]:
         extra_state = {}
         for name, state in weights.extra_state.items():
             try:
@@ -86,7 +86,7 @@ def to_bytes(snapshot: Snapshot) -> tuple[bytes, list[Finding]]:
     return content, [Finding("unstored-state", text)] if encoder.left_out else []
 
 
-def _decode(value: Any, file: Any) -> Any:
+def _decode(value: Any, file: safetensors.safe_open) -> Any:
     if not isinstance(value, dict):
         return value
     ((tag, content),) = value.items()
@@ -100,7 +100,7 @@ def _decode(value: Any, file: Any) -> Any:
     return {"list": list, "tuple": tuple}[tag](_decode(item, file) for item in content)
 
 
-def _decode_weights(structure: dict[str, Any], file: Any) -> Weights:
+def _decode_weights(structure: dict[str, Any], file: safetensors.safe_open) -> Weights:
     extra_state = {name: _decode(state, file) for name, state in structure["extra_state"].items()}
     return Weights(_decode(structure["tensors"], file), extra_state, _decode(structure["attributes"], file))
 

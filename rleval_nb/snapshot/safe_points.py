@@ -2,12 +2,13 @@
 
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from rleval_nb.adapters.weights import tensors_of
 
@@ -32,7 +33,7 @@ class SafePoints:
 
     def __init__(self, after_step: Callable[[], None]) -> None:
         self._after_step = after_step
-        self._handles: list[Any] = []
+        self._handles: list[RemovableHandle] = []
         self._steps = 0
         self._stepping: set[int] = set()  # threads
         self._optimisers: set[int] = set()
@@ -52,12 +53,12 @@ class SafePoints:
         while self._handles:
             self._handles.pop().remove()
 
-    def _before(self, optimiser: torch.optim.Optimizer, *_: Any) -> None:
+    def _before(self, optimiser: torch.optim.Optimizer, *_: object) -> None:
         if not torch.compiler.is_compiling():
             self._stepping.add(threading.get_ident())
             self._steps += 1
 
-    def _after(self, optimiser: torch.optim.Optimizer, *_: Any) -> None:
+    def _after(self, optimiser: torch.optim.Optimizer, *_: object) -> None:
         if torch.compiler.is_compiling():
             return
         self._stepping.discard(threading.get_ident())

@@ -9,10 +9,10 @@ from rleval_nb.adapters import stacks
 from rleval_nb.adapters.weights import Weights, check_fit
 from rleval_nb.agents.registry import kind_of
 from rleval_nb.errors import EvaluationError
-from rleval_nb.findings import Finding
 from rleval_nb.normalizers.freezing import write_env
 from rleval_nb.normalizers.matching import match_statistics
 from rleval_nb.normalizers.statistics import Statistics, TrainingStatistics, by_model, read_env
+from rleval_nb.records import Finding
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,6 +7,9 @@ from importlib import resources
 
 import jinja2
 
+from rleval_nb import stats
+from rleval_nb.view import summary
+
 _IMPORT = re.compile(r'^import \{[^}]*\} from "\./([\w.]+)";\n', re.MULTILINE)
 
 
@@ -40,4 +43,4 @@ def template(name: str) -> jinja2.Template:
     loader = jinja2.PackageLoader("rleval_nb.view")
     return jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    ).get_template(name)
+    ).get_template(name, globals={"summary": summary, "stats": stats})

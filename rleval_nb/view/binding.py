@@ -15,7 +15,7 @@ from rleval_nb.view.rows import Row, RowBuilder
 _NORMALIZER_CURVES = ("mean", "scale", "count")
 
 
-def _at(value: Any, path: Sequence[Any]) -> Any:
+def _at(value: Any, path: Sequence[str | int]) -> Any:
     for part in path:
         try:
             value = value[part]
@@ -24,18 +24,18 @@ def _at(value: Any, path: Sequence[Any]) -> Any:
     return value
 
 
-def _segments(rows: Sequence[Row], path: Sequence[Any]) -> Iterator[list[tuple[int, Any]]]:
+def _segments(rows: Sequence[Row], path: Sequence[str | int]) -> Iterator[list[tuple[int, Any]]]:
     for _, group in groupby(rows, lambda row: row["segment"]):
         if points := [(row["step"], value) for row in group if (value := _at(row, path)) is not None]:
             yield points
 
 
-def _joined(pieces: Iterator[list[tuple[Any, Any]]]) -> dict[str, list[Any]]:
+def _joined(pieces: Iterator[list[tuple[int, Any]]]) -> Trace:
     points = [point for piece in pieces for point in (*piece, (None, None))][:-1]
     return {"x": [x for x, _ in points], "y": [y for _, y in points]}
 
 
-def _fill(bind: dict[str, Any], rows: Sequence[Row]) -> Iterator[dict[str, Any]]:
+def _fill(bind: Trace, rows: Sequence[Row]) -> Iterator[Trace]:
     kind, path = bind["kind"], bind.get("path", [])
     if kind == "line":
         yield _joined(_segments(rows, path))
@@ -84,7 +84,7 @@ def _normalizer_grid(catalogue: Catalogue, figures: dict[str, Figure], rows: lis
 
 
 def plotly_figure(history: History, name: str) -> go.Figure:
-    evaluations = [each for each in list(history.evaluations) if each.confirms is None]
+    evaluations = history.curve
     catalogue, best, axis = Catalogue(), history.best, summary.axis_name(history)
     catalogue.notice(evaluations)
     figures = catalogue.figures(axis, history.baseline is not None)

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import anywidget
 import ipywidgets
@@ -19,15 +19,30 @@ from rleval_nb.errors import EvaluationError, StoreError, message_of, traceback_
 from rleval_nb.records import Baseline, Event, Recording
 from rleval_nb.run.journal import Journal
 from rleval_nb.view import assets, kernel
-from rleval_nb.view.commands import Commands
 from rleval_nb.view.feed import Feed, replay_entry
 from rleval_nb.view.report import render
+from rleval_nb.view.rows import Row
 from rleval_nb.view.throttle import Throttle
 
 _UPDATE_SECONDS = 0.1  # Jupyter drops output that comes too fast
 _FOLLOW_SECONDS = 1.0
 _WAITING_SECONDS = 0.5
 _LIVE_EPISODES = 200
+
+
+class Commands(Protocol):
+    """What a dashboard may ask of an evaluator."""
+
+    kernel_hook: bool
+    clicks: deque[float]  # when each arrived, of those that still wait for a snapshot
+
+    def attach(self) -> None: ...
+    def detach(self) -> None: ...
+    def click(self) -> None: ...
+    def serve_clicks_aside(self) -> None: ...
+    def cancel(self) -> None: ...
+    def confirm(self) -> None: ...
+    def replay(self, result_id: int, episode: int) -> Future[Recording]: ...
 
 
 class _Plotly(ipywidgets.Widget):
@@ -46,7 +61,7 @@ class _Plotly(ipywidgets.Widget):
         return cls._shared
 
 
-def _as_json(update: dict[str, Any]) -> str:
+def _as_json(update: Row) -> str:
     return json.dumps(update, separators=(",", ":"))
 
 
@@ -144,13 +159,13 @@ class Dashboard(anywidget.AnyWidget):
                 self._chores.append(partial(self._answer, command))
         self._throttle.wake()
 
-    def _answer(self, command: dict[str, Any]) -> None:
+    def _answer(self, command: Row) -> None:
         try:
             self._obey(command)
         except Exception as error:
             self._reply_with_error(command, error)
 
-    def _obey(self, command: dict[str, Any]) -> None:
+    def _obey(self, command: Row) -> None:
         name, commands, history = command["rleval_command"], self._commands(), self._journal.history
         if name == "resync":
             self._send_update(whole=True)
@@ -170,14 +185,14 @@ class Dashboard(anywidget.AnyWidget):
             else:
                 commands.replay(*address).add_done_callback(partial(self._after_replay, command))
 
-    def _after_replay(self, command: dict[str, Any], future: Future[Recording]) -> None:
+    def _after_replay(self, command: Row, future: Future[Recording]) -> None:
         """One that worked arrives with the run's events."""
         error = EvaluationError("It was cancelled.") if future.cancelled() else future.exception()
         if error is not None:
             self._chores.append(partial(self._reply_with_error, command, error))
             self._throttle.wake()
 
-    def _reply_with_error(self, command: dict[str, Any], error: BaseException) -> None:
+    def _reply_with_error(self, command: Row, error: BaseException) -> None:
         expected = isinstance(error, EvaluationError | StoreError | ImportError)
         message, trace = (str(error), "") if expected else (message_of(error), traceback_of(error))
         self.send({"reply": command.get("id"), "kind": "error", "message": message, "traceback": trace})

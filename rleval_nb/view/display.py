@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rleval_nb.run.journal import Journal
 from rleval_nb.view import kernel, static_summary, summary
-from rleval_nb.view.commands import Commands
 
 if TYPE_CHECKING:
-    from rleval_nb.view.dashboard import Dashboard
+    from IPython.display import DisplayHandle
+
+    from rleval_nb.view.dashboard import Commands, Dashboard
 
 _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 
@@ -26,7 +27,7 @@ class Presenter:
     def __init__(self, journal: Journal, commands: Callable[[], Commands | None]) -> None:
         self._journal, self._commands = journal, commands
         self._widget: Dashboard | None = None
-        self._outputs: list[tuple[Any, tuple[str, str] | None]] = []  # display handle and cell
+        self._outputs: list[tuple[DisplayHandle, tuple[str, str] | None]] = []  # display handle and cell
         self._fallback_events = 0
 
     @property
@@ -43,7 +44,7 @@ class Presenter:
             self._widget = Dashboard(self._journal, self._commands, self.display)
         return self._widget
 
-    def _live_bundle(self) -> dict[str, Any]:
+    def _live_bundle(self) -> dict[str, object]:
         self._fallback_events = len(self._journal.history.events)
         view = {"version_major": 2, "version_minor": 0, "model_id": self.dashboard().model_id}
         caption = "A summary from when the live dashboard was last saved."
@@ -56,12 +57,13 @@ class Presenter:
         from IPython.display import display
 
         cell = kernel.cell_identity()
-        for presenter in list(_presenting) if cell else ():
-            presenter._drop_outputs(cell, keep_widget=presenter is self)
+        for presenter in list(_presenting):
+            if cell is not None:
+                presenter._drop_outputs(cell, keep_widget=presenter is self)
         self._outputs.append((display(self._live_bundle(), raw=True, display_id=True), cell))
         _presenting.add(self)
 
-    def _drop_outputs(self, running: Any, keep_widget: bool) -> None:
+    def _drop_outputs(self, running: tuple[str, str], keep_widget: bool) -> None:
         remaining = [(h, cell) for h, cell in self._outputs if not cell or cell[0] != running[0] or cell == running]
         if remaining or keep_widget:
             self._outputs = remaining

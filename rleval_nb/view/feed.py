@@ -1,24 +1,23 @@
 """Reads a run by cursor, and says what a page does not know yet."""
 
 import base64
-from typing import Any
 
 from rleval_nb.records import Baseline, Evaluation, Failure, Recording, StoredEvent
 from rleval_nb.run.history import History
 from rleval_nb.view import summary
 from rleval_nb.view.figures import PALETTE, Catalogue
-from rleval_nb.view.rows import RowBuilder
+from rleval_nb.view.rows import Row, RowBuilder
 
-MAX_FAILURES = 20
-MAX_REPLAYS = 8
+_MAX_FAILURES = 20
+_MAX_REPLAYS = 8
 _MAX_TRACEBACK = 6_000
 
 
-def failure_entry(failure: Failure) -> dict[str, Any]:
+def _failure_entry(failure: Failure) -> Row:
     return {"step": failure.step, "message": failure.message[:2_000], "traceback": failure.traceback[-_MAX_TRACEBACK:]}
 
 
-def replay_entry(recording: Recording) -> dict[str, Any]:
+def replay_entry(recording: Recording) -> Row:
     return {
         "result": recording.result_id,
         "episode": recording.episode,
@@ -35,14 +34,14 @@ class Feed:
         self._cursor = 0
         self._rows = RowBuilder()
         self._catalogue = Catalogue()
-        self._figures_sent: Any = None
+        self._figures_sent: object = None
 
-    def _about(self, events: list[StoredEvent], rows: list[dict[str, Any]]) -> dict[str, Any]:
+    def _about(self, events: list[StoredEvent], rows: list[Row]) -> Row:
         history, best = self._history, self._history.best
-        update: dict[str, Any] = {
+        update: Row = {
             "rows": rows,
-            "failures": [failure_entry(each) for each in events if isinstance(each, Failure)][-MAX_FAILURES:],
-            "replays": [replay_entry(each) for each in [e for e in events if isinstance(e, Recording)][-MAX_REPLAYS:]],
+            "failures": [_failure_entry(each) for each in events if isinstance(each, Failure)][-_MAX_FAILURES:],
+            "replays": [replay_entry(each) for each in [e for e in events if isinstance(e, Recording)][-_MAX_REPLAYS:]],
             "run": {
                 "name": history.name,
                 "tiles": summary.tiles(history),
@@ -62,7 +61,7 @@ class Feed:
             update["normalizers"], update["palette"] = self._catalogue.normalizers(), PALETTE
         return update
 
-    def everything(self, up_to: int | None = None) -> dict[str, Any]:
+    def everything(self, up_to: int | None = None) -> Row:
         """Starts the feed again."""
         history = self._history
         events = history.events[:up_to]
@@ -70,11 +69,11 @@ class Feed:
         evaluations = [each for each in events if isinstance(each, Evaluation)]
         return {"reset": True, **self._about(events, self._rows.build_all(evaluations, history.baseline, history.best))}
 
-    def so_far(self) -> dict[str, Any]:
+    def so_far(self) -> Row:
         """All that the feed has given, for a page that joins late."""
         return Feed(self._history).everything(self._cursor)
 
-    def news(self) -> dict[str, Any]:
+    def news(self) -> Row:
         events = self._history.events[self._cursor :]
         if any(isinstance(each, Baseline) for each in events):
             return self.everything()

@@ -15,6 +15,8 @@ Its ``rows`` is "current" (segment), "earlier" or "best", and all rows if it is 
 
 import html
 from collections.abc import Sequence
+from functools import partial
+from itertools import cycle
 from typing import Any
 
 from rleval_nb.records import Evaluation, Normalizer, key_label
@@ -38,35 +40,26 @@ def translucent(colour: str, opacity: float) -> str:
     return f"rgba({', '.join(str(int(colour[i : i + 2], 16)) for i in (1, 3, 5))}, {opacity})"
 
 
-def _figure(title: str, section: str, traces: list[Trace], x: str, y: str | None = None, **layout: Any) -> Figure:
-    axes = {"xaxis": {"title": {"text": x}, **layout.pop("xaxis", {})}, "yaxis": layout.pop("yaxis", {})}
-    if y is not None:
-        axes["yaxis"]["title"] = {"text": y}
-    return {"title": title, "section": section, "traces": traces, "layout": {"showlegend": False, **axes, **layout}}
+def _figure(title: str, traces: list[Trace], *, section: str, x: str, **layout: Any) -> Figure:
+    layout = {"showlegend": False, "yaxis": {}, **layout, "xaxis": {"title": {"text": x}, **layout.get("xaxis", {})}}
+    return {"title": title, "section": section, "traces": traces, "layout": layout}
 
 
-def line(name: str, colour: str, **extra: Any) -> Trace:
-    return {
-        "type": "scatter",
-        "mode": "lines+markers",
-        "name": plain(name),
-        "line": {"color": colour, "width": 2},
-        "marker": {"size": 6},
-        "hovertemplate": "%{y:.5~g} at %{x:,}",
-        **extra,
-    }
+def line(name: str, colour: str, **extra: object) -> Trace:
+    style = {"line": {"color": colour, "width": 2}, "marker": {"size": 6}, "hovertemplate": "%{y:.5~g} at %{x:,}"}
+    return {"type": "scatter", "mode": "lines+markers", "name": plain(name), **style, **extra}
 
 
-def band(colour: str, **extra: Any) -> Trace:
+def band(colour: str, **extra: object) -> Trace:
     style = {"fill": "toself", "fillcolor": translucent(colour, 0.18), "line": {"width": 0}}
     return {"type": "scatter", "mode": "lines", "name": "95% interval", "hoverinfo": "skip", **style, **extra}
 
 
-def _bound(kind: str, *path: Any, **options: Any) -> dict[str, Any]:
+def _bound(kind: str, *path: str | int, **options: object) -> Trace:
     return {"bind": {"kind": kind, "path": list(path), **options}}
 
 
-def _markers(name: str, marker: dict[str, Any], **extra: Any) -> Trace:
+def _markers(name: str, marker: Trace, **extra: object) -> Trace:
     return {"type": "scatter", "mode": "markers", "name": name, "marker": marker, "hovertemplate": "%{y:.5~g}", **extra}
 
 
@@ -80,30 +73,32 @@ def _estimate(field: str, name: str, colour: str, dots: str | None = None) -> li
             traces.append(_markers("episode", marker, **listed, **_bound("dots", dots, rows=rows)))
         traces.append(line(label, shade, **_bound("line", field, 0, rows=rows)))
     if dots is not None:
-        traces.append(
-            _markers("running", {"size": 6, "color": ORANGE, "symbol": "circle-open"}, **_bound("live", dots))
-        )
+        ring = {"size": 6, "color": ORANGE, "symbol": "circle-open"}
+        traces.append(_markers("running", ring, **_bound("live", dots)))
     return traces
 
 
 def _normalizer_figures(normalizer: Normalizer, axis: str) -> dict[str, Figure]:
     name, labels = normalizer_id(normalizer), [plain(label) for label in feature_labels(normalizer)]
-    path = ("normalizers", name)
+    path, is_few, stride = ("normalizers", name), len(labels) <= 64, -(-len(labels) // 16)
     unit = "features" if normalizer.loc.size > MAX_FEATURES else "feature"
-    stride = -(-len(labels) // 16)
     ticks = {"tickvals": list(range(len(labels)))[::stride], "ticktext": labels[::stride], "showgrid": False}
+    figure, from_zero = partial(_figure, section="normalizer", x=axis), {"rangemode": "tozero"}
 
-    def curves(title: str, field: str, **layout: Any) -> Figure:
-        bind = _bound("features", *path, field, names=labels, colours=PALETTE)
-        return _figure(title, "normalizer", [line("", BLUE, marker={"size": 4}, **bind)], axis, **layout)
+    def curves(field: str) -> Trace:
+        return line("", BLUE, marker={"size": 4}, **_bound("features", *path, field, names=labels, colours=PALETTE))
 
     def inputs(label: str, colour: str, symbol: str, **fields: str) -> Trace:
         bind = {"bind": {"kind": "fields", "fields": {attr: [*path, field] for attr, field in fields.items()}}}
-        marker = {"color": colour, "symbol": symbol, "size": 7 if len(labels) <= 64 else 3}
+        marker = {"color": colour, "symbol": symbol, "size": 7 if is_few else 3}
         return _markers(label, marker, text=labels, hovertemplate=f"{unit} %{{text}}: %{{y}}", **bind)
 
     spread = inputs("mean ± std", BLUE, "circle", y="mean", **{"error_y.array": "std"})
-    spread["error_y"] = {"type": "data", "color": BLUE, "thickness": 1.5 if len(labels) <= 64 else 0.6, "width": 0}
+    spread["error_y"] = {"type": "data", "color": BLUE, "thickness": 1.5 if is_few else 0.6, "width": 0}
+    fed = [inputs("max", ORANGE, "triangle-up", y="max"), spread, inputs("min", GREEN, "triangle-down", y="min")]
+    shade = {"fillcolor": translucent(GREY, 0.18), "line": {"width": 0}}
+    expected = {"type": "rect", "xref": "paper", "x0": 0, "x1": 1, "y0": -1, "y1": 1, "layer": "below", **shade}
+    by_feature: Figure = {"x": unit, "xaxis": {**ticks, "zeroline": False, "range": [-0.6, len(labels) - 0.4]}}
     heat = {
         "type": "heatmap",
         "transpose": True,
@@ -113,38 +108,17 @@ def _normalizer_figures(normalizer: Normalizer, axis: str) -> dict[str, Figure]:
         "hovertemplate": f"{unit} %{{y}} at %{{x:,}}: %{{z}} scales<extra></extra>",
         **_bound("matrix", *path, "drift"),
     }
-    expected = {"type": "rect", "xref": "paper", "x0": 0, "x1": 1, "y0": -1, "y1": 1, "layer": "below"}
-    figures = {
-        "mean": curves("Mean", "loc"),
-        "scale": curves("Scale", "scale", yaxis={"rangemode": "tozero"}),
-        "count": _figure(
-            "Count",
-            "normalizer",
-            [line("count", GREY, marker={"size": 4}, **_bound("line", *path, "count"))],
-            axis,
-            yaxis={"rangemode": "tozero"},
-        ),
-        "drift": _figure(
-            "Drift of the mean since the first evaluation",
-            "normalizer",
-            [heat],
-            axis,
-            unit,
-            xaxis={"showgrid": False},
-            yaxis={**ticks, "autorange": "reversed", "zeroline": False, "automargin": True},
-            margin={"r": 76},
-        ),
-        "inputs": _figure(
-            "What the policy was fed, against the expected 0 ± 1",
-            "normalizer",
-            [inputs("max", ORANGE, "triangle-up", y="max"), spread, inputs("min", GREEN, "triangle-down", y="min")],
-            unit,
-            xaxis={**ticks, "zeroline": False, "range": [-0.6, len(labels) - 0.4]},
-            shapes=[{**expected, "fillcolor": translucent(GREY, 0.18), "line": {"width": 0}}],
-            showlegend=True,
-        ),
+    downwards = {**ticks, "autorange": "reversed", "zeroline": False, "automargin": True, "title": {"text": unit}}
+    as_map: Figure = {"xaxis": {"showgrid": False}, "yaxis": downwards, "margin": {"r": 76}}
+    count = line("count", GREY, marker={"size": 4}, **_bound("line", *path, "count"))
+    title = "What the policy was fed, against the expected 0 ± 1"
+    return {
+        f"mean: {name}": figure("Mean", [curves("loc")]),
+        f"scale: {name}": figure("Scale", [curves("scale")], yaxis=from_zero),
+        f"count: {name}": figure("Count", [count], yaxis=from_zero),
+        f"drift: {name}": figure("Drift of the mean since the first evaluation", [heat], **as_map),
+        f"inputs: {name}": figure(title, fed, shapes=[expected], showlegend=True, **by_feature),
     }
-    return {f"{part}: {name}": figure for part, figure in figures.items()}
 
 
 class Catalogue:
@@ -156,7 +130,7 @@ class Catalogue:
         self._metrics: dict[str, None] = {}
         self._agents: dict[str, None] = {}
         self._has_success = False
-        self._shape: Any = None
+        self._shape: object = None
 
     def notice(self, evaluations: Sequence[Evaluation]) -> None:
         for evaluation in evaluations:
@@ -169,62 +143,40 @@ class Catalogue:
         if shape != self._shape:
             self._shape, self.version = shape, self.version + 1
 
-    def normalizers(self) -> list[dict[str, Any]]:
-        return [
-            {
-                "id": name,
-                "key": key_label(each.key),
-                "caption": f"{each.kind} at {each.model_id}"
-                + (f", {each.loc.size:,} features averaged in groups" if each.loc.size > MAX_FEATURES else ""),
-                "features": feature_labels(each),
-            }
-            for name, each in self._normalizers.items()
-        ]
+    def normalizers(self) -> list[dict[str, object]]:
+        found: list[dict[str, object]] = []
+        for name, each in self._normalizers.items():
+            grouped = f", {each.loc.size:,} features averaged in groups" if each.loc.size > MAX_FEATURES else ""
+            caption = f"{each.kind} at {each.model_id}{grouped}"
+            found.append({"id": name, "key": key_label(each.key), "caption": caption, "features": feature_labels(each)})
+        return found
 
     def figures(self, axis: str, has_baseline: bool) -> dict[str, Figure]:
-        best = _markers(
-            "best", {"size": 13, "color": ORANGE, "symbol": "star"}, **_bound("line", "return", 0, rows="best")
-        )
-        found = {
-            "returns": _figure(
-                "Return", "main", [*_estimate("return", "mean", BLUE, "returns"), best], axis, showlegend=True
-            ),
-            "lengths": _figure("Episode length", "curves", _estimate("length", "mean", GREEN, "lengths"), axis),
-        }
+        figure, star = partial(_figure, section="curves", x=axis), {"size": 13, "color": ORANGE, "symbol": "star"}
+        best = _markers("best", star, **_bound("line", "return", 0, rows="best"))
+        returns = [*_estimate("return", "mean", BLUE, "returns"), best]
+        found = {"returns": figure("Return", returns, section="main", showlegend=True)}
+        found["lengths"] = figure("Episode length", _estimate("length", "mean", GREEN, "lengths"))
         if has_baseline:
             traces = _estimate("difference", "difference", PALETTE[3])
-            found["baseline"] = _figure(
-                "Difference from the baseline", "curves", traces, axis, yaxis={"zerolinewidth": 2}
-            )
+            found["baseline"] = figure("Difference from the baseline", traces, yaxis={"zerolinewidth": 2})
         if self._has_success:
-            traces = [
-                *_estimate("success_rate", "ever", BLUE),
-                line("at the end", ORANGE, **_bound("line", "success_rate_at_end", 0)),
-            ]
+            at_end = line("at the end", ORANGE, **_bound("line", "success_rate_at_end", 0))
+            traces = [*_estimate("success_rate", "ever", BLUE), at_end]
             rate = {"tickformat": ".0%", "range": [-0.04, 1.04]}
-            found["success"] = _figure("Success rate", "curves", traces, axis, yaxis=rate, showlegend=True)
+            found["success"] = figure("Success rate", traces, yaxis=rate, showlegend=True)
         if self._agents:
-            traces = [
-                line(name.removeprefix("reward/"), PALETTE[i % len(PALETTE)], **_bound("line", "agents", name))
-                for i, name in enumerate(self._agents)
-            ]
-            found["agents"] = _figure("Return by group and agent", "curves", traces, axis, showlegend=True)
+            agents = zip(self._agents, cycle(PALETTE))
+            traces = [line(n.removeprefix("reward/"), colour, **_bound("line", "agents", n)) for n, colour in agents]
+            found["agents"] = figure("Return by group and agent", traces, showlegend=True)
         for name in self._metrics:
-            found[f"metric: {name}"] = _figure(
-                name, "curves", [line(name, PALETTE[3], **_bound("line", "metrics", name))], axis
-            )
+            found[f"metric: {name}"] = figure(name, [line(name, PALETTE[3], **_bound("line", "metrics", name))])
         for normalizer in self._normalizers.values():
             found |= _normalizer_figures(normalizer, axis)
-        bars = {
-            "type": "histogram",
-            "nbinsx": 14,
-            "marker": {"color": BLUE},
-            "hovertemplate": "%{x}: %{y}<extra></extra>",
-        }
-        bars["bind"] = {"kind": "fields", "fields": {"x": ["returns"]}}
-        found["distribution"] = _figure(
-            "Distribution of returns", "episodes", [bars], "return", "episodes", bargap=0.06
-        )
+        bars = {"type": "histogram", "nbinsx": 14, "bind": {"kind": "fields", "fields": {"x": ["returns"]}}}
+        bars |= {"marker": {"color": BLUE}, "hovertemplate": "%{x}: %{y}<extra></extra>"}
+        layout = {"yaxis": {"title": {"text": "episodes"}}, "bargap": 0.06}
+        found["distribution"] = _figure("Distribution of returns", [bars], section="episodes", x="return", **layout)
         rewards = line("reward", BLUE, mode="lines", x0=1, bind={"kind": "fields", "fields": {"y": ["rewards"]}})
-        found["replay"] = _figure("Reward at each step", "replay", [rewards], "step of the episode")
+        found["replay"] = _figure("Reward at each step", [rewards], section="replay", x="step of the episode")
         return found

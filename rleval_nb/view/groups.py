@@ -2,13 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import combinations
-from typing import Any
 
 import numpy as np
 
 from rleval_nb import stats
-from rleval_nb.comparison import compare_finals
 from rleval_nb.records import Evaluation
 from rleval_nb.run.history import History
 from rleval_nb.view import summary
@@ -27,9 +24,8 @@ def by_name(histories: Sequence[History]) -> dict[str, list[History]]:
 
 
 def _last_segment(history: History) -> list[Evaluation]:
-    assert history.latest is not None
-    curve = [each for each in history.evaluations if each.confirms is None and each.segment == history.latest.segment]
-    return list({each.step: each for each in curve}.values())
+    curve = history.curve
+    return list({each.step: each for each in curve if each.segment == curve[-1].segment}.values())
 
 
 def across_runs(curves: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
@@ -66,43 +62,3 @@ def figure(groups: dict[str, list[History]]) -> Figure:
     axis = summary.axis_name(next(iter(groups.values()))[0])
     layout = {"showlegend": True, "xaxis": {"title": {"text": plain(axis)}}, "yaxis": {}}
     return {"title": "Return of each run, with the 95% interval across runs", "traces": traces, "layout": layout}
-
-
-def _finals(histories: Sequence[History]) -> list[Evaluation]:
-    return [history.latest for history in histories if history.latest is not None]
-
-
-def scores(groups: dict[str, list[History]]) -> list[dict[str, Any]]:
-    rows = []
-    for name, histories in groups.items():
-        finals = np.array([final.mean for final in _finals(histories)])
-        interval = summary.interval_text(stats.t_interval(finals))
-        each = ", ".join(map(summary.number, finals.tolist()))
-        rows.append(
-            {
-                "name": name,
-                "runs": len(finals),
-                "mean": summary.number(stats.mean(finals)),
-                "interval": interval,
-                "each": each,
-            }
-        )
-    return rows
-
-
-def comparisons(groups: dict[str, list[History]]) -> list[dict[str, Any]]:
-    rows = []
-    for a, b in combinations(groups, 2):
-        found = compare_finals(_finals(groups[a]), _finals(groups[b]))
-        difference, interval = summary.number(found.difference, "+"), summary.interval_text(found.interval)
-        rows.append(
-            {
-                "a": a,
-                "b": b,
-                "difference": difference,
-                "interval": interval,
-                "verdict": found.verdict,
-                "warnings": found.warnings,
-            }
-        )
-    return rows

@@ -10,13 +10,15 @@ import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias
+
+Callback: TypeAlias = "weakref.WeakMethod[Callable[[], object]]"
 
 _MARK = b"rleval_command"
 _PEEK_SECONDS = 0.05
 
-_receivers: dict[str, Callable[[dict[str, Any]], None]] = {}
-_watched: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_receivers: dict[str, Callable[[object], None]] = {}
+_watched: "weakref.WeakSet[object]" = weakref.WeakSet()
 
 
 def _shell() -> Any:
@@ -37,7 +39,7 @@ def cell_identity() -> tuple[str, str] | None:
     return None
 
 
-def _inspect(kernel: Any, frames: list[Any]) -> None:
+def _inspect(kernel: Any, frames: list[object]) -> None:
     with suppress(Exception):  # the kernel must get the message, whatever is in it
         session = kernel.session
         _, parts = session.feed_identities(frames, copy=False)
@@ -56,7 +58,7 @@ def _watch_shell_thread(kernel: Any) -> None:
     def install() -> None:
         deliver = stream._recv_callback
 
-        def on_recv(frames: list[Any]) -> Any:
+        def on_recv(frames: list[object]) -> object:
             if _receivers:
                 _inspect(kernel, frames)
             return deliver(frames)
@@ -67,7 +69,7 @@ def _watch_shell_thread(kernel: Any) -> None:
         kernel.shell_channel_thread.io_loop.add_callback(install)
 
 
-def listen(comm_id: str, receive: Callable[[dict[str, Any]], None]) -> None:
+def listen(comm_id: str, receive: Callable[[object], None]) -> None:
     """Gives ``receive`` the commands for one widget early, on whichever thread sees them."""
     if (kernel := current()) is None:
         return
@@ -85,7 +87,7 @@ def stop_listening(comm_id: str) -> None:
 class Connection:
     """Ties one evaluator to the kernel's cells, without keeping it alive."""
 
-    def __init__(self, on_close: Callable[[], None], on_new_cell: "weakref.WeakMethod[Any]") -> None:
+    def __init__(self, on_close: Callable[[], None], on_new_cell: Callback) -> None:
         self._shell, self._kernel = _shell(), current()
         self._on_close, self._on_new_cell = on_close, on_new_cell
         self._is_open = True
@@ -94,7 +96,7 @@ class Connection:
         self._peeked = -1
         self._shell.events.register("pre_run_cell", self._before_cell)
 
-    def _before_cell(self, _info: Any = None) -> None:
+    def _before_cell(self, _info: object = None) -> None:
         if self._is_open and (callback := self._on_new_cell()):
             callback()
         else:
@@ -108,7 +110,7 @@ class Connection:
                 self._shell.events.unregister("pre_run_cell", self._before_cell)
                 self._on_close()
 
-    def when_idle(self, callback: "weakref.WeakMethod[Any]") -> None:
+    def when_idle(self, callback: Callback) -> None:
         """Calls back on the main thread, as soon as no cell is computing."""
         with suppress(AttributeError):
             self._kernel.io_loop.add_callback(lambda: (method := callback()) and method())
@@ -127,7 +129,3 @@ class Connection:
                     if number > self._peeked and arguments:
                         self._peeked = number
                         _inspect(self._kernel, arguments[0])
-
-
-def connect(on_close: Callable[[], None], on_new_cell: "weakref.WeakMethod[Any]") -> Connection | None:
-    return None if current() is None else Connection(on_close, on_new_cell)

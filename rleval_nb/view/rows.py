@@ -58,14 +58,12 @@ class RowBuilder:
     def __init__(self, exact: bool = False) -> None:
         self._exact = exact
         self._origins: dict[str, tuple[int, np.ndarray]] = {}
-        self._about: Any = None
+        self._about: object = None
 
     def _listed(self, values: np.ndarray, digits: int = 6) -> list[float | None]:
-        if self._exact:
-            return [finite(value) for value in values.tolist()]
-        return [finite(float(f"{value:.{digits}g}")) for value in values.tolist()]
+        return [finite(value if self._exact else float(f"{value:.{digits}g}")) for value in values.tolist()]
 
-    def _normalizer(self, normalizer: Normalizer, segment: int) -> Row:
+    def _normalizer(self, normalizer: Normalizer, segment: int) -> tuple[str, Row]:
         name = normalizer_id(normalizer)
         origin = self._origins.get(name)
         if origin is None or origin[0] != segment or origin[1].shape != normalizer.loc.shape:
@@ -80,7 +78,7 @@ class RowBuilder:
             reducers = {"mean": None, "std": None, "min": np.minimum, "max": np.maximum}
             for (field, reduce), values in zip(reducers.items(), normalizer.inputs, strict=True):
                 row[field] = self._listed(_shown(values, reduce), 3)
-        return row
+        return name, row
 
     def build(self, evaluation: Evaluation, baseline: Evaluation | None, with_normalizers: bool = True) -> Row:
         episodes = evaluation.episodes
@@ -105,9 +103,7 @@ class RowBuilder:
             for name, column in SUCCESS_RATES.items():
                 row[name] = _estimate(stats.mean(episodes[column]), stats.wilson_interval(episodes[column]))
         if evaluation.confirms is None and with_normalizers:
-            row["normalizers"] = {
-                normalizer_id(n): self._normalizer(n, evaluation.segment) for n in evaluation.normalizers
-            }
+            row["normalizers"] = dict(self._normalizer(each, evaluation.segment) for each in evaluation.normalizers)
         if baseline is not None and evaluation.confirms is None and evaluation.id >= baseline.id:
             comparison = compare_evaluations(evaluation, baseline)
             row["difference"] = _estimate(comparison.difference, comparison.interval)

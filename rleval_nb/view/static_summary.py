@@ -3,7 +3,6 @@
 import base64
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Any
 
 from rleval_nb.records import Evaluation
 from rleval_nb.run.history import History
@@ -36,38 +35,19 @@ def _curve(history: History, evaluations: list[Evaluation]) -> str:
     def y(value: float) -> float:
         return round(_TOP + (_HEIGHT - _TOP - _BOTTOM) * ((high - value) / (high - low) if high > low else 0.5), 1)
 
-    segments = []
-    for segment, group in groupby(evaluations, lambda each: each.segment):
-        members = list(group)
-        outline = [(e, bounds[e][1]) for e in members] + [(e, bounds[e][0]) for e in members[::-1]]
-        segments.append(
-            {
-                "colour": BLUE if segment == evaluations[-1].segment else GREY,
-                "points": [(x(each.step), y(each.mean)) for each in members],
-                "band": " ".join(f"{x(each.step)},{y(value)}" for each, value in outline),
-            }
-        )
+    segments = [list(group) for _, group in groupby(evaluations, lambda each: each.segment)]
     return assets.template("curve.svg").render(
-        width=_WIDTH,
-        height=_HEIGHT,
-        left=_LEFT,
-        right=_WIDTH - _RIGHT,
-        segments=segments,
+        box={"width": _WIDTH, "height": _HEIGHT, "left": _LEFT, "right": _WIDTH - _RIGHT},
+        segments=[[(x(each.step), y(each.mean), *map(y, bounds[each])) for each in members] for members in segments],
+        colours=[GREY] * (len(segments) - 1) + [BLUE],
         x_ticks=[(x(step), f"{step:,}") for step in sorted({first + (last - first) * i // 4 for i in range(5)})],
         y_ticks=[(y(value), summary.number(value)) for value in sorted({low + (high - low) * i / 4 for i in range(5)})],
         axis=summary.axis_name(history),
     )
 
 
-def bundle(history: History, caption: str) -> dict[str, Any]:
-    evaluations = thinned([each for each in list(history.evaluations) if each.confirms is None], _MAX_POINTS)
-    curve = _curve(history, evaluations) if evaluations else None
-    page = assets.template("summary.html").render(
-        name=history.name,
-        caption=f"{summary.count_of(len(history.evaluations), 'evaluation')}. {caption}",
-        tiles=summary.tiles(history)[:-1],
-        curve=curve and base64.b64encode(curve.encode()).decode(),
-        warnings=summary.findings(history)["warnings"],
-        failures=history.failures[-3:],
-    )
+def bundle(history: History, caption: str) -> dict[str, object]:
+    curve = _curve(history, evaluations) if (evaluations := thinned(history.curve, _MAX_POINTS)) else None
+    image = curve and base64.b64encode(curve.encode()).decode()
+    page = assets.template("summary.html").render(history=history, caption=caption, curve=image)
     return {"text/html": page, "text/plain": summary.as_text(history), **({"image/svg+xml": curve} if curve else {})}

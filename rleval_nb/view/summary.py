@@ -1,10 +1,10 @@
 """The headline figures of a run, in words. The dashboard, the report and the fallbacks all use them."""
 
 from collections.abc import Mapping
-from typing import TypedDict
+from typing import NamedTuple
 
 from rleval_nb import stats
-from rleval_nb.comparison import Comparison, compare_evaluations
+from rleval_nb.comparison import compare_evaluations
 from rleval_nb.findings import topic
 from rleval_nb.records import Evaluation
 from rleval_nb.run.history import History, Span
@@ -14,7 +14,7 @@ _COST_WINDOW = 6
 _EARLIER_WARNINGS = 10
 
 
-class Tile(TypedDict):
+class Tile(NamedTuple):
     label: str
     value: str
     details: list[str]
@@ -45,20 +45,16 @@ def where(evaluation: Evaluation) -> str:
 
 def _score(label: str, evaluation: Evaluation, detail: str | None = None) -> Tile:
     details = [_interval_line(evaluation.interval), detail or where(evaluation)]
-    return {"label": label, "value": number(evaluation.mean), "details": details}
-
-
-def comparison_text(comparison: Comparison) -> str:
-    return f"{comparison.verdict} ({'paired' if comparison.paired else 'unpaired'})"
+    return Tile(label, number(evaluation.mean), details)
 
 
 def _success(evaluation: Evaluation) -> Tile:
     if not evaluation.measures_success:
-        return {"label": "Success", "value": "–", "details": ["not measured"]}
+        return Tile("Success", "–", ["not measured"])
     ever, at_end = evaluation.episodes["succeeded"], evaluation.episodes["succeeded_at_end"]
     low, high = stats.wilson_interval(ever)
     details = [f"95%: {low:.0%} to {high:.0%}", f"{stats.mean(at_end):.0%} at the end"]
-    return {"label": "Success", "value": f"{stats.mean(ever):.0%}", "details": details}
+    return Tile("Success", f"{stats.mean(ever):.0%}", details)
 
 
 def busy_share(history: History) -> float | None:
@@ -85,7 +81,7 @@ def _cost(history: History, latest: Evaluation) -> Tile:
     if (share := busy_share(history)) is not None:
         details.append(f"busy {share:.0%} of the time")
     value = f"{latest.seconds:.2f} s" if latest.seconds < 10 else f"{latest.seconds:,.0f} s"
-    return {"label": "Cost per evaluation", "value": value, "details": details}
+    return Tile("Cost per evaluation", value, details)
 
 
 def tiles(history: History, latest_label: str = "Latest") -> list[Tile]:
@@ -96,20 +92,18 @@ def tiles(history: History, latest_label: str = "Latest") -> list[Tile]:
     if best is not None:
         found.append(_score("Best so far" if latest_label == "Latest" else "Best", best))
     confirmations = history.confirmations.copy()
-    if confirmation := (best and confirmations.get(best.id)) or max(
-        confirmations.values(), key=lambda e: e.id, default=None
-    ):
+    newest = max(confirmations.values(), key=lambda each: each.id, default=None)
+    if confirmation := (best and confirmations.get(best.id)) or newest:
         chosen = history.by_id[confirmation.confirms or 0]
         tile = _score("Confirmed", confirmation, f"{len(confirmation.episodes)} fresh episodes")
         if chosen is not best:
-            tile["details"].append(f"{where(chosen)}, selected at {number(chosen.mean)}")
+            tile.details.append(f"{where(chosen)}, selected at {number(chosen.mean)}")
         found.append(tile)
     if (baseline := history.baseline) is not None and baseline is not latest:
         comparison = compare_evaluations(latest, baseline)
-        details = [_interval_line(comparison.interval), comparison_text(comparison)]
-        found.append(
-            {"label": f"Against {where(baseline)}", "value": number(comparison.difference, "+"), "details": details}
-        )
+        verdict = f"{comparison.verdict} ({'paired' if comparison.paired else 'unpaired'})"
+        details = [_interval_line(comparison.interval), verdict]
+        found.append(Tile(f"Against {where(baseline)}", number(comparison.difference, "+"), details))
     return [*found, _success(latest), _cost(history, latest)]
 
 
@@ -134,11 +128,8 @@ def findings(history: History) -> dict[str, list[tuple[str, str]]]:
 
 def describe(mapping: Mapping[str, object]) -> list[tuple[str, str]]:
     """Settings or provenance as label and text."""
-    return [
-        (name.replace("_", " "), ", ".join(map(str, value)) if isinstance(value, list) else str(value))
-        for name, value in mapping.items()
-        if value is not None
-    ]
+    texts = {name: ", ".join(map(str, value)) if isinstance(value, list) else value for name, value in mapping.items()}
+    return [(name.replace("_", " "), str(text)) for name, text in texts.items() if text is not None]
 
 
 def count_of(count: int, noun: str) -> str:
@@ -151,7 +142,7 @@ def as_text(history: History, state: str | None = None) -> str:
         counts.append(count_of(len(history.failures), "failure"))
     lines = [f"{'Evaluator' if state else 'Run'} {history.name!r}: {', '.join([*counts, *filter(None, [state])])}"]
     for tile in tiles(history)[:-1]:
-        lines.append(f"  {tile['label']}: {tile['value']} ({'; '.join(tile['details'])})")
+        lines.append(f"  {tile.label}: {tile.value} ({'; '.join(tile.details)})")
     if history.latest is not None and history.latest.warnings:
         lines.append(f"  {count_of(len(history.latest.warnings), 'warning')}: see run.latest.warnings")
     return "\n".join(line.replace("– (not measured)", "not measured") for line in lines)

@@ -44,26 +44,20 @@ class ProcessLink:
             )
         authkey = bytes(multiprocessing.current_process().authkey)
         path = [*sys.path, str(Path(__file__).parents[2])]
-        self._send((path, authkey, index, pickle.dumps(startup), schemes))
+        self.send(path, authkey, index, pickle.dumps(startup), schemes)
 
-    def _send(self, message: Message) -> None:
+    def send(self, *message: object) -> None:
         with contextlib.suppress(OSError):  # reading reports its death
-            self.connection.send_bytes(pickle.dumps(message))
+            self.connection.send(message)
 
     @property
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def submit(self, parcel: bytes, share: tuple[int, int]) -> None:
-        self._send(("job", parcel, share))
-
-    def cancel(self) -> None:
-        self._send(("cancel",))
-
     def read(self) -> Message:
         with contextlib.suppress(EOFError, OSError):
             if self.connection.poll():
-                return pickle.loads(self.connection.recv_bytes())
+                return self.connection.recv()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_EXIT_SECONDS)
         code = self._process.returncode
@@ -75,24 +69,23 @@ class ProcessLink:
         output = self._log.read().decode(errors="replace")
         return ("died", f"The worker process died: it {cause}. The next request starts a new one.", output)
 
-    def close(self, at_once: bool) -> None:
+    def close(self, at_once: bool) -> list[Message]:
         if not at_once:
-            self._send(("stop",))
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(_EXIT_SECONDS)
+            self.send("stop")
+        last_words = [self.read()] if not at_once and self.connection.poll(_EXIT_SECONDS) else []
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
         self.connection.close()
         self._log.close()
+        return last_words
 
 
 class ProcessTransport:
     retries = 0  # a crash is worth knowing about, and would most likely happen again
 
-    def __init__(self, startup: Startup, schemes: "Mapping[str, Any] | None") -> None:
-        self._startup = startup
-        self._schemes = schemes
+    def __init__(self, startup: Startup, schemes: Mapping[str, object] | None) -> None:
+        self._startup, self._schemes = startup, schemes
         self._sender: Sender | None = None
 
     def open(self, links: list[Any], job: Job | None) -> None:
@@ -113,7 +106,7 @@ class ProcessTransport:
         if lost and self._sender is not None:
             self._sender.connect()
 
-    def pack(self, job: Job, links: list[Any]) -> bytes:
+    def pack(self, job: Job, links: list[ProcessLink]) -> bytes:
         if self._sender is None:
             return cloudpickle.dumps(job)
         return self._sender.send(job, lambda index: links[index].is_alive)

@@ -6,14 +6,12 @@ import faulthandler
 import multiprocessing
 import os
 import pickle
-import queue
 import signal
 import sys
 import threading
 import time
-from functools import partial
+from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Any
 
 _PR_SET_PDEATHSIG = 1
 
@@ -28,19 +26,6 @@ def _watch_parent(parent: int) -> None:
     _end_group()
 
 
-def _read(connection: Connection, inbox: "queue.SimpleQueue[Any]", cancelled: threading.Event) -> None:
-    with contextlib.suppress(EOFError, OSError):
-        while (message := pickle.loads(connection.recv_bytes())) != ("stop",):
-            kind, *content = message
-            if kind == "cancel":
-                cancelled.set()
-            else:
-                cancelled.clear()
-                inbox.put(content)
-    cancelled.set()
-    inbox.put(None)
-
-
 def main(descriptor: int, parent: int) -> None:
     faulthandler.enable()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -49,27 +34,28 @@ def main(descriptor: int, parent: int) -> None:
     threading.Thread(target=_watch_parent, args=(parent,), daemon=True).start()
     os.set_inheritable(descriptor, False)
     connection = Connection(descriptor)
-    sys.path[:], authkey, index, startup, schemes = pickle.loads(connection.recv_bytes())
-    multiprocessing.current_process().authkey = authkey
+    sys.path[:], multiprocessing.current_process().authkey, index, startup, schemes = connection.recv()
 
     from rleval_nb.workers.remote import Remote
 
-    remote = Remote(pickle.loads(startup), lambda message: connection.send_bytes(pickle.dumps(message)))
-    inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    threading.Thread(target=_read, args=(connection, inbox, remote.cancelled), daemon=True).start()
-    loaders: list[Any] = [pickle.loads]
+    remote = Remote(pickle.loads(startup), connection.send)
 
-    def connect_schemes() -> None:
-        if schemes is not None:
-            from rleval_nb.workers.schemes import Receiver
+    def take_orders() -> None:
+        with contextlib.suppress(EOFError, OSError):
+            for name, *arguments in iter(connection.recv, ("stop",)):
+                getattr(remote, name)(*arguments)
+        remote.stop()
 
-            loaders[0] = Receiver(schemes, index).load_job
+    def connect() -> Callable[[bytes], object]:
+        if schemes is None:
+            return pickle.loads
+        from rleval_nb.workers.schemes import receiver
 
-    with contextlib.suppress(OSError):
-        connection.send_bytes(pickle.dumps(remote.start(connect_schemes)))
-        while (content := inbox.get()) is not None:
-            remote.run(partial(loaders[0], content[0]), content[1])
-    remote.close()
+        return receiver(schemes, index)
+
+    threading.Thread(target=take_orders, daemon=True).start()
+    with contextlib.suppress(OSError):  # the parent has gone
+        remote.serve(connect)
     _end_group()
 
 

@@ -7,14 +7,12 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import cloudpickle
 import ray
 
 from rleval_nb.rollout.job import Job
-from rleval_nb.workers.ray_actor import RolloutActor
-from rleval_nb.workers.remote import Message, Startup
+from rleval_nb.workers.remote import Message, PolledRemote, Startup
 
 _POLL_SECONDS = 0.05
 _EXIT_SECONDS = 2.0
@@ -61,21 +59,12 @@ def ensure_cluster() -> None:
 
 
 class RayLink:
-    def __init__(self, startup: Startup, options: Mapping[str, Any]) -> None:
-        self._actor = ray.remote(RolloutActor).options(**options).remote(startup)
-        self._jobs = 0
-        self._cancelling: Any = None
+    def __init__(self, startup: Startup, options: Mapping[str, object]) -> None:
+        self._actor = ray.remote(PolledRemote).options(**{**options, "max_concurrency": 4}).remote(startup)
         self.polling = self._actor.poll.remote()
 
-    def submit(self, parcel: Any, share: tuple[int, int]) -> None:
-        if self._cancelling is not None:  # it must not land on this job
-            ray.wait([self._cancelling], timeout=_EXIT_SECONDS)
-            self._cancelling = None
-        self._jobs += 1
-        self._actor.submit.remote(self._jobs, parcel, share)
-
-    def cancel(self) -> None:
-        self._cancelling = self._actor.cancel.remote(self._jobs)
+    def send(self, method: str, *arguments: object) -> None:
+        getattr(self._actor, method).remote(*arguments)
 
     def read(self) -> list[Message]:
         try:
@@ -86,33 +75,31 @@ class RayLink:
         self.polling = self._actor.poll.remote()
         return messages
 
-    def close(self, at_once: bool) -> None:
-        if not ray.is_initialized():  # any call would start a new cluster
-            return
-        with suppress(Exception):  # it may belong to a cluster that has gone
-            if not at_once:
-                ray.wait([self._actor.stop.remote()], timeout=_EXIT_SECONDS)
-            ray.kill(self._actor)
+    def close(self, at_once: bool) -> list[Message]:
+        last_words: list[Message] = []
+        if ray.is_initialized():  # any call would start a new cluster
+            with suppress(Exception):  # it may be dead, hang, or belong to a cluster that has gone
+                last_words = [] if at_once else ray.get(self._actor.finish.remote(), timeout=_EXIT_SECONDS)
+            with suppress(Exception):
+                ray.kill(self._actor)
+        return last_words
 
 
 class RayTransport:
     retries = 3
 
-    def __init__(self, startup: Startup, options: Mapping[str, Any]) -> None:
-        self._startup = startup
-        self._options = {**options, "max_concurrency": 4}
+    def __init__(self, startup: Startup, options: Mapping[str, object]) -> None:
+        self._startup, self._options = startup, options
 
-    def open(self, links: list[Any], job: Job | None) -> None:
+    def open(self, links: list[RayLink | None], job: Job | None) -> None:
         if not ray.is_initialized():
             raise RuntimeError("Ray has been shut down. Call ray.init(), then shutdown() on this evaluator, and retry.")
         wanted = self._options.get("num_gpus", 0)
         if wanted and not ray.cluster_resources().get("GPU"):
             raise RuntimeError(f"num_gpus={wanted}, but the Ray cluster has no GPU. Pass num_gpus=0.")
-        for index, link in enumerate(links):
-            if link is None:
-                links[index] = RayLink(self._startup, self._options)
+        links[:] = [link or RayLink(self._startup, self._options) for link in links]
 
-    def pack(self, job: Job, links: list[Any]) -> Any:
+    def pack(self, job: Job, links: list[RayLink]) -> object:
         return ray.put(cloudpickle.dumps(job))
 
     def receive(self, links: Sequence[RayLink]) -> list[tuple[RayLink, Message]]:

@@ -1,6 +1,8 @@
 """The far side of a process or an actor. It imports torch only after ``init_fn`` has run."""
 
 import pickle
+import queue
+import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,8 +12,8 @@ import cloudpickle
 
 from rleval_nb.errors import Cancelled, message_of, traceback_of
 
-# At the start ("ready",) or ("broken", message, traceback). For each job ("episode", index, return, length),
-# and then ("done", pickled outcome), ("failed", message, traceback) or ("cancelled",).
+# ("ready",) at the start. For each job ("episode", index, return, length), and then ("done", pickled outcome) or
+# ("cancelled",). ("failed", message, traceback) stands in for "ready" or "done", and may follow a stop.
 Message = tuple[Any, ...]
 
 
@@ -24,13 +26,26 @@ class Startup:
 
 
 class Remote:
-    def __init__(self, startup: Startup, emit: Callable[[Message], None]) -> None:
-        self._startup = startup
-        self._emit = emit
-        self._runner: Any = None
-        self.cancelled = threading.Event()
+    """``serve`` plays on one thread, and takes ``submit``, ``cancel`` and ``stop`` from any other."""
 
-    def start(self, and_then: Callable[[], None] = lambda: None) -> Message:
+    def __init__(self, startup: Startup, emit: Callable[[Message], None]) -> None:
+        self._startup, self._emit = startup, emit
+        self._inbox: queue.SimpleQueue[tuple[int, bytes, tuple[int, int]] | None] = queue.SimpleQueue()
+        self._cancelled_up_to = 0
+
+    def submit(self, number: int, parcel: bytes, share: tuple[int, int]) -> None:
+        self._inbox.put((number, parcel, share))
+
+    def cancel(self, number: int) -> None:
+        # Calls to a Ray actor can overtake each other, so they carry the job's number.
+        self._cancelled_up_to = max(number, self._cancelled_up_to)
+
+    def stop(self) -> None:
+        self.cancel(sys.maxsize)
+        self._inbox.put(None)
+
+    def serve(self, connect: Callable[[], Callable[[bytes], Any]] = lambda: pickle.loads) -> None:
+        """``connect`` gives the function that unpacks a job."""
         try:
             if (init_fn := pickle.loads(self._startup.init_fn)) is not None:
                 init_fn()
@@ -41,23 +56,47 @@ class Remote:
             if init_fn is None or torch.get_num_threads() > self._startup.torch_threads:
                 torch.set_num_threads(self._startup.torch_threads)  # the count can change the rounding
             torch.set_default_dtype(getattr(torch, self._startup.default_dtype))
-            self._runner = Runner(pickle.loads(self._startup.config), owns_process=True)
-            and_then()
+            runner, unpack = Runner(pickle.loads(self._startup.config), owns_process=True), connect()
         except Exception as error:
-            return ("broken", f"The worker could not start: {message_of(error)}", traceback_of(error))
-        return ("ready",)
+            return self._emit(("failed", f"The worker could not start: {message_of(error)}", traceback_of(error)))
+        self._emit(("ready",))
 
-    def run(self, load_job: Callable[[], Any], share: tuple[int, int]) -> None:
+        def play(number: int, parcel: bytes, share: tuple[int, int]) -> None:
+            job = replace(unpack(parcel), share=share)
+            outcome = runner.run(job, lambda *e: self._emit(("episode", *e)), lambda: number <= self._cancelled_up_to)
+            self._emit(("done", cloudpickle.dumps(outcome)))
+
+        for order in iter(self._inbox.get, None):
+            self._attempt(play, *order)
+        self._attempt(runner.close)
+
+    def _attempt(self, action: Callable[..., None], *arguments: object) -> None:
         try:
-            job = replace(load_job(), share=share)
-            outcome = self._runner.run(job, lambda *episode: self._emit(("episode", *episode)), self.cancelled.is_set)
-            message: Message = ("done", cloudpickle.dumps(outcome))
+            action(*arguments)
         except Cancelled:
-            message = ("cancelled",)
+            self._emit(("cancelled",))
         except Exception as error:
-            message = ("failed", message_of(error), traceback_of(error))
-        self._emit(message)
+            self._emit(("failed", message_of(error), traceback_of(error)))
 
-    def close(self) -> None:
-        if self._runner is not None:
-            self._runner.close()
+
+class PolledRemote(Remote):
+    """A Ray actor, which keeps its messages until it is asked for them."""
+
+    def __init__(self, startup: Startup) -> None:
+        self._outbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        super().__init__(startup, self._outbox.put)
+        self._thread = threading.Thread(target=self.serve, daemon=True)
+        self._thread.start()
+
+    def poll(self) -> list[Message]:
+        try:
+            return [self._outbox.get(timeout=1), *(self._outbox.get() for _ in range(self._outbox.qsize()))]
+        except queue.Empty:
+            return []
+
+    def finish(self) -> list[Message]:
+        last_words: list[Message] = []
+        self._emit = last_words.append
+        self.stop()
+        self._thread.join()
+        return last_words

@@ -18,10 +18,10 @@ from rleval_nb.envs.layout import describe
 from rleval_nb.envs.registry import is_env, open_batch
 from rleval_nb.envs.rewards import plan_rewards
 from rleval_nb.errors import Cancelled, EvaluationError, message_of
-from rleval_nb.findings import Finding
 from rleval_nb.normalizers.freezing import Frozen
 from rleval_nb.normalizers.matching import Match, match_statistics
 from rleval_nb.normalizers.statistics import by_model, read_env
+from rleval_nb.records import Finding
 from rleval_nb.rollout import inputs
 from rleval_nb.rollout.episodes import EnvironmentLoop
 from rleval_nb.rollout.job import Job, OnEpisode, Outcome, WorkerConfig
@@ -163,7 +163,7 @@ class Runner:
             inputs={key: probe.moments for key, probe in probes.items()},
             saw_success=loop.rules.saw_success,
             entries=list(envs.specs.observations),
-            video=camera.finish() if camera else None,
+            recording=camera.finish() if camera else None,
         )
         outcome.findings += [finding for check in checks for finding in check.on_rollout(setup, job, outcome)]
         instances.built_vmas = False

@@ -9,11 +9,12 @@ from multiprocessing.connection import Connection
 from typing import Any, ClassVar
 
 import cloudpickle
+from torchrl.weight_update import WeightSyncScheme
 
-_unused_copies: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
+_unused_copies: "weakref.WeakKeyDictionary[WeightSyncScheme, WeightSyncScheme]" = weakref.WeakKeyDictionary()
 
 
-def usable(scheme: Any) -> Any:
+def usable(scheme: WeightSyncScheme) -> WeightSyncScheme:
     """The scheme itself the first time, and later a copy of it as it was then: it connects only once."""
     if scheme in _unused_copies:
         return copy.deepcopy(_unused_copies[scheme])
@@ -24,17 +25,16 @@ def usable(scheme: Any) -> Any:
     return scheme
 
 
-def excuse(scheme: Any, worker: int) -> None:
+def excuse(scheme: WeightSyncScheme, worker: int) -> None:
     """Answers for a dead worker, whom ``send`` would otherwise await for ever."""
     scheme._ack_queues[worker].put("updated")
 
 
-class _Inherited:
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
+class _Inherited(int):
+    """A file descriptor that has the same number in the child."""
 
     def detach(self) -> int:
-        return self._descriptor
+        return int(self)
 
 
 class _Spawn:
@@ -57,7 +57,7 @@ class _Pickler(cloudpickle.Pickler):
     )
 
 
-def pickle_for_child(value: Any) -> tuple[bytes, list[int]]:
+def pickle_for_child(value: object) -> tuple[bytes, list[int]]:
     """The pickle, and the file descriptors that the child must inherit to load it."""
     spawn, file = _Spawn(), io.BytesIO()
     context.set_spawning_popen(spawn)  # type: ignore[arg-type]  # for this thread only

@@ -201,11 +201,10 @@ def test_a_second_writer_is_refused_until_the_first_shuts_down(stored, tmp_path)
         import sys
         from pathlib import Path
         from rleval_nb import load_run
-        from rleval_nb.records import Opening
         from rleval_nb.run.journal import Journal
         print(len(load_run(sys.argv[1]).results))
         try:
-            Journal.for_writing(Path(sys.argv[1]), lambda _: Opening("other", {}, {}), keep_best=3, mute=frozenset())
+            Journal.for_writing(Path(sys.argv[1]), "other", {}, keep_best=3, mute=frozenset())
         except RuntimeError as error:
             print(error)
     """

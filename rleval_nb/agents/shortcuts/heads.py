@@ -10,6 +10,7 @@ from torchrl import modules as rl
 from rleval_nb.adapters.draws import SparingArithmetic
 from rleval_nb.adapters.torch_internals import as_array
 
+Options = dict[str, Any]  # of a distribution
 Head = Callable[..., tuple[np.ndarray]]
 
 
@@ -21,7 +22,7 @@ def index_of_maximum(scores: np.ndarray) -> tuple[np.ndarray]:
     return (scores.argmax(-1),)
 
 
-def _bound(value: Any) -> np.ndarray:
+def _bound(value: object) -> np.ndarray:
     bound = as_array(torch.as_tensor(value))
     return bound.astype(np.float32) if bound.ndim == 0 else bound
 
@@ -31,7 +32,7 @@ def _without_repeats(values: np.ndarray) -> np.ndarray:
     return np.array(values.flat[0] if (values == values.flat[0]).all() else values)
 
 
-def _squashed(options: dict[str, Any]) -> Head:
+def _squashed(options: Options) -> Head:
     low, high = _bound(options.get("low", -1.0)), _bound(options.get("high", 1.0))
     centre, radius = _without_repeats((high + low) / 2), _without_repeats((high - low) / 2)
     margins = {np.dtype(t): np.finfo(t).resolution * options.get("safe_tanh", True) for t in ("f2", "f4", "f8")}
@@ -49,7 +50,7 @@ def _normal_draw(loc: np.ndarray, scale: np.ndarray) -> np.ndarray:
     return loc + as_array(noise) * scale
 
 
-def _categorical_draw(cls: type, name: str, options: dict[str, Any]) -> Head:
+def _categorical_draw(cls: type, name: str, options: Options) -> Head:
     def draw(scores: np.ndarray) -> tuple[np.ndarray]:
         with SparingArithmetic():
             distribution = cls(**{name: torch.from_numpy(scores.copy())}, **options)
@@ -59,7 +60,7 @@ def _categorical_draw(cls: type, name: str, options: dict[str, Any]) -> Head:
     return draw
 
 
-def _normal(cls: type, options: dict[str, Any], exploration: str) -> tuple[list[str], Head] | None:
+def _normal(cls: type, options: Options, exploration: str) -> tuple[list[str], Head] | None:
     if options.get("tanh_loc") or cls not in (rl.TanhNormal, rl.IndependentNormal, torch.distributions.Normal):
         return None
     finish: Head = _squashed(options) if cls is rl.TanhNormal else lambda loc: (loc,)
@@ -69,7 +70,7 @@ def _normal(cls: type, options: dict[str, Any], exploration: str) -> tuple[list[
     return (["loc"], finish) if exploration in exact else None
 
 
-def translate(cls: type, given: set[str], options: dict[str, Any], exploration: str) -> tuple[list[str], Head] | None:
+def translate(cls: type, given: set[str], options: Options, exploration: str) -> tuple[list[str], Head] | None:
     """Those of the ``given`` parameters that the action depends on, and the function of them. Draws are on the CPU."""
     if given == {"loc", "scale"}:
         return _normal(cls, options, exploration)

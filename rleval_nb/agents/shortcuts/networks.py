@@ -91,18 +91,15 @@ def _leaves(module: nn.Module) -> list[nn.Module]:
     return [module]
 
 
-def translate(module: Any, first_of_two: bool = False) -> Function | None:
+def translate(module: object, first_of_two: bool = False) -> Function | None:
     """The network as a function, or None. With ``first_of_two``, it gives a normal's location only."""
-    if not isinstance(module, nn.Module) or not fits(module):
-        return None
-    leaves = _leaves(module)
+    leaves = _leaves(module) if isinstance(module, nn.Module) and fits(module) else []
     if not leaves or not all(map(is_plain, leaves)):
         return None
     found = [_LAYERS[type(leaf)](leaf) if type(leaf) in _LAYERS else None for leaf in leaves]
     if first_of_two:
         found[-1] = _LOCATIONS.get(type(leaves[-1]))
-    functions = [function for function in found if function is not None]
-    if len(functions) < len(found):
+    if len(functions := list(filter(None, found))) < len(found):
         return None
 
     def network(x: np.ndarray) -> np.ndarray:
@@ -128,9 +125,8 @@ def recurrent_cell(rnn: nn.LSTM | nn.GRU) -> Callable[..., tuple[np.ndarray, ...
         for i, (from_input, from_hidden) in enumerate(layers):
             gates = from_input(x) + from_hidden(hidden[:, i])
             opened = sigmoid(gates)
-            cell[:, i] = opened[:, size : 2 * size] * cell[:, i] + opened[:, :size] * np.tanh(
-                gates[:, 2 * size : 3 * size]
-            )
+            candidate = np.tanh(gates[:, 2 * size : 3 * size])
+            cell[:, i] = opened[:, size : 2 * size] * cell[:, i] + opened[:, :size] * candidate
             x = hidden[:, i] = opened[:, 3 * size :] * np.tanh(cell[:, i])
         return x, hidden, cell
 

@@ -80,7 +80,7 @@ function headerView(store, commands) {
       element.setAttribute("aria-disabled", String(!isEnabled()));
     }
     refill(tiles, run.tiles, () =>
-      run.tiles.map((tile) => h("div", { class: "rl-tile" }, h("span", {}, tile.label), h("strong", {}, tile.value), tile.details.map((line) => h("small", {}, line)))),
+      run.tiles.map(([label, value, details]) => h("div", { class: "rl-tile" }, h("span", {}, label), h("strong", {}, value), details.map((line) => h("small", {}, line)))),
     );
   }
 

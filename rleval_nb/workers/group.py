@@ -6,12 +6,9 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-import cloudpickle
-import torch
-
-from rleval_nb.errors import Cancelled, WorkerError, message_of
-from rleval_nb.rollout.job import Job, OnEpisode, Outcome, WorkerConfig, merge
-from rleval_nb.workers.remote import Message, Startup
+from rleval_nb.errors import Cancelled, WorkerError
+from rleval_nb.rollout.job import Job, OnEpisode, Outcome, merge
+from rleval_nb.workers.remote import Message
 
 # How long a cancelled worker may take to finish its env step before it counts as hung.
 CANCEL_GRACE_SECONDS = 2.0
@@ -21,11 +18,11 @@ START_SECONDS = 600  # long enough for a cluster to add a node
 class Link(Protocol):
     """One worker. Besides the messages of a Remote, it gives ("died", cause, details)."""
 
-    def submit(self, parcel: Any, share: tuple[int, int]) -> None: ...
+    def send(self, method: str, *arguments: object) -> None:
+        """Calls a method of its Remote, without waiting."""
 
-    def cancel(self) -> None: ...
-
-    def close(self, at_once: bool) -> None: ...
+    def close(self, at_once: bool) -> list[Message]:
+        """Returns what it said while it stopped."""
 
 
 class Transport(Protocol):
@@ -34,37 +31,25 @@ class Transport(Protocol):
     def open(self, links: list[Any], job: Job | None) -> None:
         """Fills the empty places of ``links``, as far as that is possible before a job is known."""
 
-    def pack(self, job: Job, links: list[Any]) -> Any: ...
-
-    def receive(self, links: Sequence[Any]) -> list[tuple[Any, Message]]:
+    def receive(self, links: Sequence[Any]) -> Sequence[tuple[Link, Message]]:
         """Waits a moment for messages from these links."""
 
+    def pack(self, job: Job, links: list[Any]) -> object: ...
     def close(self) -> None: ...
 
 
-def startup_for(config: WorkerConfig, init_fn: Callable[[], object] | None) -> Startup:
-    try:
-        pickles = cloudpickle.dumps(init_fn), cloudpickle.dumps(config)
-    except Exception as error:
-        raise TypeError(
-            f"The env factory, the policy or init_fn cannot be sent to a worker ({message_of(error)}). "
-            "Create such objects inside the factory, or use backend='thread'."
-        ) from error
-    return Startup(*pickles, torch.get_num_threads(), str(torch.get_default_dtype()).removeprefix("torch."))
-
-
-class PoolWorker:
+class WorkerGroup:
     def __init__(self, transport: Transport, size: int) -> None:
-        self._transport = transport
+        self._transport, self._jobs = transport, 0
         self._links: list[Any] = [None] * size
         self._ready: weakref.WeakSet[Link] = weakref.WeakSet()
 
     def start(self) -> None:
         self._transport.open(self._links, None)
 
-    def _drop(self, link: Link, at_once: bool = True) -> None:
+    def _drop(self, link: Link, at_once: bool = True) -> list[Message]:
         self._links[self._links.index(link)] = None
-        link.close(at_once)
+        return link.close(at_once)
 
     def _await_ready(self, job: Job, is_cancelled: Callable[[], bool]) -> None:
         """A cancellation leaves the workers to finish starting, for the next job."""
@@ -88,7 +73,7 @@ class PoolWorker:
     def run(self, job: Job, on_episode: OnEpisode, is_cancelled: Callable[[], bool]) -> Outcome:
         transport, links = self._transport, self._links
         self._await_ready(job, is_cancelled)
-        parcel = transport.pack(job, links)
+        parcel, self._jobs = transport.pack(job, links), self._jobs + 1
         size = 1 if job.replay is not None else min(len(links), job.settings.num_trajectories)
         busy: dict[Link, int] = {}
         outcomes: dict[int, Outcome] = {}
@@ -97,7 +82,7 @@ class PoolWorker:
 
         def submit(share: int) -> None:
             busy[links[share]] = share
-            links[share].submit(parcel, (share, size))
+            links[share].send("submit", self._jobs, parcel, (share, size))
 
         try:
             for share in range(size):
@@ -131,7 +116,7 @@ class PoolWorker:
 
     def _stop(self, busy: dict[Link, int]) -> None:
         for link in busy:
-            link.cancel()
+            link.send("cancel", self._jobs)
         deadline = time.monotonic() + CANCEL_GRACE_SECONDS
         while busy and time.monotonic() < deadline:
             for link, (kind, *_) in self._transport.receive(list(busy)):
@@ -143,6 +128,7 @@ class PoolWorker:
             self._drop(link)
 
     def close(self) -> None:
-        for link in filter(None, list(self._links)):
-            self._drop(link, at_once=link not in self._ready)
+        said = [each for link in filter(None, list(self._links)) for each in self._drop(link, link not in self._ready)]
         self._transport.close()
+        for _, *content in (message for message in said if message[0] == "failed"):
+            raise WorkerError(*content)

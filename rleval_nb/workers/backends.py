@@ -1,0 +1,69 @@
+"""What the engine needs from a back end, and the choice of one."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+import cloudpickle
+import torch
+
+from rleval_nb.errors import message_of, require_extra
+from rleval_nb.rollout.job import Job, OnEpisode, Outcome, WorkerConfig
+from rleval_nb.workers.group import WorkerGroup
+from rleval_nb.workers.process import ProcessTransport
+from rleval_nb.workers.remote import Startup
+from rleval_nb.workers.runner import Runner
+from rleval_nb.workers.schemes import check_schemes
+
+BACKENDS = ("thread", "process", "ray")
+
+
+class Worker(Protocol):
+    """Used by one thread, from ``start`` to ``close``."""
+
+    def start(self) -> None:
+        """Does ahead of time what the first job would otherwise wait for."""
+
+    def run(self, job: Job, on_episode: OnEpisode, is_cancelled: Callable[[], bool]) -> Outcome:
+        """Raises Cancelled soon after ``is_cancelled()``. The next job works after any exception."""
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backend:
+    name: str
+    workers: int
+    schemes: Mapping[str, object] | None
+    init_fn: Callable[[], object] | None
+    ray_options: Mapping[str, object]
+
+    def __post_init__(self) -> None:
+        if self.schemes:
+            check_schemes(self.schemes)
+            if self.name == "ray":
+                raise ValueError("weight_sync_schemes need backend='process'. Ray carries the weights itself.")
+        if self.name == "thread" and self.workers > 1:
+            raise ValueError("num_workers above 1 needs backend='process' or backend='ray'.")
+        if self.name == "process" and os.name != "posix":
+            raise ValueError("backend='process' needs Linux or macOS. Use backend='thread' or backend='ray'.")
+
+    def worker_factory(self, config: WorkerConfig, is_training_env: Callable[[object], bool]) -> Callable[[], Worker]:
+        if self.name == "thread":
+            return lambda: Runner(config, owns_process=False, init_fn=self.init_fn, is_training_env=is_training_env)
+        try:
+            pickles = cloudpickle.dumps(self.init_fn), cloudpickle.dumps(config)
+        except Exception as error:
+            raise TypeError(
+                f"The env factory, the policy or init_fn cannot be sent to a worker ({message_of(error)}). "
+                "Create such objects inside the factory, or use backend='thread'."
+            ) from error
+        startup = Startup(*pickles, torch.get_num_threads(), str(torch.get_default_dtype()).removeprefix("torch."))
+        if self.name == "process":
+            return lambda: WorkerGroup(ProcessTransport(startup, self.schemes), self.workers)
+        require_extra("ray", "ray", "backend='ray'")
+        from rleval_nb.workers.ray import RayTransport, ensure_cluster
+
+        ensure_cluster()
+        return lambda: WorkerGroup(RayTransport(startup, self.ray_options), self.workers)
