@@ -401,7 +401,7 @@ class Evaluator:
 
     @staticmethod
     def extract_weights(policy: nn.Module) -> TensorDictBase:
-        """A detached CPU copy of a module's parameters and buffers, with a normaliser's statistics."""
+        """A detached CPU copy of the parameters and buffers of ``policy``, or of a normaliser's statistics."""
         weights = TensorDict.from_module(policy).data.clone().cpu()
         if kind_of(policy) and type(policy).get_extra_state is not nn.Module.get_extra_state:
             weights["__extra_state__"] = TensorDict(policy.get_extra_state() or {}).clone().cpu()

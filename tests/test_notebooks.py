@@ -1,5 +1,7 @@
 """Every notebook runs in a real kernel, on a short budget."""
 
+import re
+
 import nbformat
 import pytest
 
@@ -18,7 +20,8 @@ EXPECTED = {
     "recurrent": "LSTM on CartPole",
     "dqn_trainer": "Comparison(verdict=",
 }
-ALLOWED = "Only 2 and 2 runs are compared"  # the short budget's own doing
+# The short budget's own doing, and the mistake that a notebook makes on purpose.
+ALLOWED = {"dqn_trainer": "[few-runs]", "sac_mujoco": "[out-of-range]"}
 
 
 def test_every_notebook_is_covered_and_stored_without_outputs():
@@ -34,6 +37,7 @@ def test_a_notebook_gives_results_and_no_stray_warning(name, tmp_path):
     notebook, runs = execute(name, tmp_path, SHORT[name])
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     stray = [o.text for o in outputs if o.get("name") == "stderr" or "[torchrl]" in o.get("text", "")]
-    assert [text for text in stray if ALLOWED not in text] == []
+    warned = re.findall(r"Warning: .*?(\[[a-z0-9-]+\])?$", "".join(stray), re.MULTILINE)
+    assert len(warned) >= len(stray) and set(warned) == {ALLOWED.get(name)} - {None}, stray
     assert runs and all(results > 0 and failures == 0 for _, _, results, failures in runs)
     assert EXPECTED[name] in "".join(o.get("text") or o.data["text/plain"] for o in outputs)

@@ -34,9 +34,9 @@ class Transitions(Observer):
                 self._stretches.append(torch.stack(self._recent, 1))
                 self._recent = []
             steps: TensorDictBase = torch.cat([stretch[row] for stretch in self._stretches])
-            for flag in ("done", "truncated") if capped else ():
+            for flag in ("done", "truncated"):  # in every episode, or they could not be stacked
                 flags = steps.get(("next", flag), torch.zeros(len(steps), 1, dtype=torch.bool)).clone()
-                flags[-1] = True
+                flags[-1] |= capped
                 steps.set(("next", flag), flags)
             return steps.cpu()
 

@@ -452,6 +452,12 @@ def goal_with_reader():
         partial(on_path, "general", env=Goal),
         goal_with_reader,
         lambda: gym.vector.AsyncVectorEnv([Goal] * 2, context="fork"),
+        lambda: gym.wrappers.vector.DictInfoToList(gym.vector.SyncVectorEnv([Goal] * 2)),
+        lambda: SerialEnv(2, partial(transformed, env=Goal)),
+        lambda: with_unknown(SerialEnv(2, partial(transformed, env=Goal))),
+        lambda: ParallelEnv(2, partial(transformed, env=Goal), mp_start_method="fork"),
+        lambda: with_unknown(GymWrapper(gym.vector.SyncVectorEnv([Goal] * 2, autoreset_mode="SameStep"))),
+        lambda: with_unknown(GymWrapper(gym.vector.SyncVectorEnv([Goal] * 2, autoreset_mode="Disabled"))),
     ],
 )
 def test_success_ever_and_at_the_end(evaluator_for, env):

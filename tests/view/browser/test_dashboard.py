@@ -1,5 +1,6 @@
 """Every view and interaction of the live dashboard."""
 
+import re
 import subprocess
 import sys
 
@@ -58,6 +59,9 @@ def test_every_interaction_during_a_busy_cell(notebook):
     expect(dashboard.locator(".rl-warning").first).to_contain_text(
         "feature one (env.transform[0]): the scale is at its floor"
     )
+    expect(dashboard.locator(".rl-warning").filter(has_text="[constant-feature]")).to_have_text(
+        re.compile("At steps 1,000 to 3,000, in 3 results$")
+    )
     screenshot(dashboard, "overview")
 
     click_at(dashboard, "returns", 2000, 18)
@@ -103,6 +107,50 @@ def test_every_interaction_during_a_busy_cell(notebook):
     assert trace(dashboard, "baseline", "difference") == pytest.approx([0, -11 / 3, -22 / 3])
     assert book.is_busy and book.printed(1) == "busy"
     book.touch("stop")
+
+
+FINDINGS = """
+    import ipywidgets
+    from torchrl.envs import VecNormV2
+    from rleval_nb import Evaluator
+    from tests.helpers import *
+
+    def make_env():
+        return transformed(VecNormV2(["observation"], decay=1.0))
+
+    training = trained(make_env(), 4)
+    evaluator = Evaluator(make_env, linear(), train_env=training, num_trajectories=2, mute=["constant-feature"])
+    ipywidgets.VBox([evaluator.dashboard()])
+"""
+IMPROVE = """
+    for step, frames in enumerate((4, 4, 50, 50), 1):
+        training.rollout(frames, break_when_any_done=False)
+        evaluator.evaluate(linear(bias=step), 100 * step)
+"""
+
+
+def test_findings_show_once_with_their_steps_and_a_failed_replay_is_no_failure(notebook):
+    need("av")
+    book = notebook(FINDINGS, IMPROVE, "evaluator.evaluate(step=500);", "print(len(evaluator.run.failures))")
+    book.run(0)
+    dashboard = book.dashboard(0)
+    expect(dashboard).to_contain_text("No evaluations yet")
+    assert book.run(1) == ""  # the dashboard has the warnings, although it is inside another widget
+    expect(dashboard.locator(".rl-warning")).to_have_count(0)
+    dashboard.get_by_text("1 earlier warning").click()
+    earlier = dashboard.locator(".rl-message").filter(has_text="At steps 100 to 200, in 2 results")
+    expect(earlier).to_contain_text("[few-samples]")
+    book.run(2)
+    expect(dashboard.locator(".rl-warning")).to_contain_text("[static-statistics] At step 500")
+    expect(earlier).to_be_visible()  # the fold has stayed open
+    screenshot(dashboard, "findings")
+
+    tab(dashboard, "Episodes")
+    button(dashboard, "Replay episode 0").click()
+    expect(dashboard.locator(".rl-replay")).to_contain_text("No replay This env cannot render")
+    expect(dashboard.locator(".rl-failure")).to_have_count(0)
+    screenshot(dashboard, "no-replay")
+    assert book.run(3) == "0"
 
 
 def test_themes_and_widths(notebook):
