@@ -72,7 +72,7 @@ class Run:
         return list(self._history.failures)
 
     def snapshot(self, result: Result) -> "Snapshot":
-        """The weights and statistics behind one of the run's results.
+        """The weights and statistics behind ``result``.
 
         Raises:
             EvaluationError: They were not kept. Only the best, the latest and pinned ones are.
@@ -89,7 +89,7 @@ class Run:
         return snapshot
 
     def pin(self, result: Result) -> None:
-        """Keeps the snapshot of one of the run's results for good.
+        """Keeps the snapshot of ``result`` for good.
 
         Raises:
             EvaluationError: It is gone already.
@@ -157,7 +157,7 @@ def _finals(runs: object) -> list[Evaluation]:
 
 
 def compare(a: Result | Sequence[Run], b: Result | Sequence[Run]) -> Comparison:
-    """Compares two results by their episodes, or two lists of runs by each run's final score.
+    """Compares ``a`` with ``b``: two results by their episodes, or two lists of runs by each run's final score.
 
     Returns:
         ``difference`` (a minus b), its 95% ``interval``, whether that is ``paired``, and a ``verdict``: "better",

@@ -9,7 +9,8 @@ const TABS = { overview: "Overview", episodes: "Episodes", normalizers: "Normali
 const STATES = { idle: "Idle", evaluating: "Evaluating", confirming: "Confirming", replaying: "Replaying", following: "Stored run", ended: "View only" };
 
 function message(kind, label, text, { traceback, span } = {}) {
-  const content = [h("b", {}, label), " ", text, " ", span && h("small", { class: "rl-muted" }, span)];
+  const [words, code] = text.split(/(?=\[[a-z0-9-]+\]$)/);
+  const content = [h("b", {}, label), " ", words, code && h("span", { class: "rl-code" }, code), " ", span && h("small", { class: "rl-muted" }, span)];
   if (!traceback) return h("p", { class: `rl-message rl-${kind}` }, content);
   return h("details", { class: `rl-message rl-${kind}` }, h("summary", {}, content), h("pre", {}, traceback));
 }
