@@ -43,11 +43,6 @@ def strip_compilation(module: nn.Module) -> None:
             strip_compilation(child)
 
 
-def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
-    """Unlike named_children, this repeats a child that is used twice."""
-    return [(name, child) for name, child in list(module._modules.items()) if child is not None]
-
-
 def forward_hooks(module: nn.Module) -> list[Callable[..., object]]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 

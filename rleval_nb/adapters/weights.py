@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import reduce
+from itertools import chain
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -45,12 +46,12 @@ def _join(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 
 
-def modules_of(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+def modules_of(module: nn.Module, prefix: str = "") -> list[tuple[str, nn.Module]]:
     """Named as in the state dict of the uncompiled module."""
-    module = torch_internals.uncompiled(module)
-    yield prefix, module
-    for name, child in torch_internals.children(module):
-        yield from modules_of(child, _join(prefix, name))
+    found = [(prefix, module := torch_internals.uncompiled(module))]
+    for name, child in list(module._modules.items()):  # unlike named_children, this repeats a child that is used twice
+        found += () if child is None else modules_of(child, _join(prefix, name))
+    return found
 
 
 def _slots(module: nn.Module) -> Iterator[tuple[str, torch.Tensor, bool]]:
@@ -181,7 +182,8 @@ def _listed(names: list[str]) -> str:
     return ", ".join(f"'{name}'" for name in names[:5]) + more
 
 
-def check_fit(weights: Weights, module: nn.Module, model_id: str = "policy") -> None:
+def check_fit(weights: Weights, module: nn.Module, model_id: str = "policy") -> dict[str, torch.Tensor]:
+    """Returns the module's own tensors."""
     slots = {name: (tensor, saved) for name, tensor, saved in _slots(module)}
     problems = []
     if missing := [name for name, (_, saved) in slots.items() if saved and name not in weights.tensors]:
@@ -199,6 +201,7 @@ def check_fit(weights: Weights, module: nn.Module, model_id: str = "policy") -> 
             f"The weights do not fit '{model_id}': {'; '.join(problems[:6])}. Pass the weights of a module "
             "with the same structure, such as the actor itself and not its loss or an inner network."
         )
+    return {name: tensor for name, (tensor, _) in slots.items()}
 
 
 def missing_extra_state(weights: Weights, module: nn.Module) -> str:
@@ -206,15 +209,14 @@ def missing_extra_state(weights: Weights, module: nn.Module) -> str:
 
 
 def device_of(module: nn.Module) -> torch.device:
-    return next((tensor.device for tensor in (*module.parameters(), *module.buffers())), torch.device("cpu"))
+    return next((tensor.device for tensor in chain(module.parameters(), module.buffers())), torch.device("cpu"))
 
 
 def load_weights(weights: Weights, module: nn.Module, model_id: str = "policy") -> None:
     """Loads everything, or raises before anything has changed."""
-    check_fit(weights, module, model_id)
-    modules, device = dict(modules_of(module)), device_of(module)
+    slots, modules, device = check_fit(weights, module, model_id), dict(modules_of(module)), device_of(module)
     with torch.no_grad(), draws.unredirected():
-        for name, slot in tensors_of(module).items():
+        for name, slot in slots.items():
             if (given := weights.tensors.get(name)) is not None:
                 if is_lazy(slot):
                     slot.materialize(given.shape)

@@ -34,7 +34,7 @@ _SEQUENCES = (
 def _members(module: td.TensorDictModuleBase) -> list[td.TensorDictModuleBase]:
     if type(module) not in _SEQUENCES or not torch_internals.is_plain(module):
         return [module]
-    members = [child for _, child in torch_internals.children(module.module)]
+    members = list(module.module._modules.values())
     # A probabilistic sequence has rules of its own for samplers before the last.
     early_sampler = isinstance(module, td.ProbabilisticTensorDictSequential) and any(
         isinstance(inner, td.ProbabilisticTensorDictModule) for member in members[:-1] for inner in member.modules()
@@ -53,6 +53,7 @@ class NumPyTensorDictAgent(TensorDictAgent):
     def __init__(self, policy: object, context: Context) -> None:
         super().__init__(policy, context)
         self._programs: dict[str, list[Part]] = {}  # by exploration type
+        self._parts: list[Part] = []
         self._actions = [action.key for action in context.specs.actions]
 
     def _whole(self, module: td.TensorDictModuleBase, batch: ArrayBatch) -> None:
@@ -126,6 +127,7 @@ class NumPyTensorDictAgent(TensorDictAgent):
             return super()._run(batch)
         if (parts := self._programs.get(self._exploration_type)) is None:
             parts = self._programs[self._exploration_type] = self._program(batch)
-        self.slow_parts = [name for _, name in parts if name]
+        if parts is not self._parts:
+            self._parts, self.slow_parts = parts, [name for _, name in parts if name]
         for run, _ in parts:
             run(batch)

@@ -64,6 +64,7 @@ class TensorDictAgent(TorchAgent):
             if unravel_key(key) not in given
         }
         self._flags = [key for key in self.reads if key_parts(key)[-1] == "is_init" and key not in given]
+        self._memory: dict[Key, torch.Tensor] = {}
 
     def start(self, batch: Batch) -> None:
         super().start(batch)
@@ -78,7 +79,8 @@ class TensorDictAgent(TorchAgent):
 
     def act(self, batch: Batch, infos: Callable[[], Infos]) -> None:
         self._run(batch)
-        self._memory = {flag: batch.get(flag) & False for flag in self._flags}
+        for flag in self._flags:
+            self._memory[flag] = batch.get(flag) & False
         for key in self._states:
             written = batch.get(("next", *key_parts(key)))
             self._memory[key] = batch.get(key) if written is None else written

@@ -42,6 +42,9 @@ class Check(Observer, Protocol):
 
     codes: tuple[str, ...]
 
+    def watches_steps(self) -> bool:
+        return any(getattr(type(self), name) is not hook for name, hook in vars(Observer).items() if name[:3] == "on_")
+
     def on_setup(self, setup: Setup) -> Iterable[Finding]:
         """In the worker, once. Its findings go with every evaluation."""
         return ()

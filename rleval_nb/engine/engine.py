@@ -155,8 +155,11 @@ class Engine:
         return not any(thread.is_alive() for thread in others)
 
     def _notify(self) -> None:
+        self._changed.notify_all()
+        self._publish_status()
+
+    def _publish_status(self) -> None:
         with self._changed:
-            self._changed.notify_all()
             status, ticket = Status(), self._backlog.running
             if ticket is not None and (request := ticket.request) is not None:
                 total = 1 if isinstance(request, Replay) else request.settings.num_trajectories
@@ -203,7 +206,7 @@ class Engine:
     def _conclude(self, ticket: Ticket, request: Request, worker: Worker) -> object:
         def on_episode(_index: int, total: float, length: int) -> None:
             ticket.episodes.append((total, length))
-            self._notify()
+            self._publish_status()
 
         start = time.perf_counter()
         with warnings_as_notes() as notes:

@@ -22,4 +22,4 @@ def kind_of(target: object) -> NormalizerKind[Any] | None:
 
 
 def kind_named(name: str) -> NormalizerKind[Any]:
-    return {kind.name: kind for kind in KINDS}[name]
+    return next(kind for kind in KINDS if kind.name == name)

@@ -111,8 +111,10 @@ class EnvironmentLoop:
                 draws.stream = env_stream
                 step = envs.step(batch, live)
                 agent.observe(step)
-                batch, done = step.observation, rules.done(step.outcome)
-                rules.check_observations(batch, live & ~done if self.hides_last_observation else live)
+                batch, at_cap = step.observation, step_number + 1 == rules.cap
+                if may_end := at_cap or rules.may_be_done(step.outcome):
+                    done, terminated, truncated = rules.flags(step.outcome, len(live))
+                rules.check_observations(batch, live & ~done if may_end and self.hides_last_observation else live)
                 rewards = rules.rewards(step, live)
                 totals = totals or [np.zeros(reward.shape) for reward in rewards]
                 for total, reward in zip(totals, rewards, strict=True):
@@ -121,8 +123,7 @@ class EnvironmentLoop:
                     succeeded |= success
                 for observer in observers:
                     observer.on_step(step, rewards, live)
-                if (at_cap := step_number + 1 == rules.cap) or np.count_nonzero(done):
-                    terminated, truncated = (rules.flag(step.outcome, name) for name in ("terminated", "truncated"))
+                if may_end:
                     for row in (live if at_cap else done & live).nonzero()[0].tolist():
                         live[row], remaining = False, remaining - 1
                         at_end = success is not None and success[row]

@@ -61,7 +61,8 @@ class Rules:
         # A sum of rewards is checked as a reward.
         self._floats = [k for k, floats in specs.observations.items() if floats and key_parts(k)[-1] not in BOOKKEEPING]
         ends = [key for key in specs.dones if isinstance(key, str)] or specs.dones  # the root's, or every group's
-        self._flags = {n: [key for key in ends if key_parts(key)[-1] == n] for n in ("done", "terminated", "truncated")}
+        self._flags = [[key for key in ends if key_parts(key)[-1] == n] for n in ("done", "terminated", "truncated")]
+        self._ends = [*self._flags[0], *self._flags[1], *dones]
 
     def check_observations(self, batch: Batch, live: np.ndarray) -> None:
         for key in self._floats:
@@ -75,7 +76,7 @@ class Rules:
     def check_actions(self, batch: Batch, live: np.ndarray) -> None:
         """Also turns them into the form that the env takes."""
         for name in _ACTION_SCORES:
-            if (scores := batch.array(name)) is not None:
+            if batch.get(name) is not None and (scores := batch.array(name)) is not None:
                 _check_finite(scores, live, name, "action", allow_infinite=True)
         for spec in self._actions:
             if (values := batch.array(spec.key)) is None:
@@ -93,15 +94,21 @@ class Rules:
             _check_finite(found[-1], live, key, "reward")
         return found
 
-    def flag(self, outcome: Batch, name: str) -> np.ndarray:
-        found = [values for key in self._flags[name] if (values := outcome.array(key)) is not None]
-        return _every_agent(found) if found else np.zeros(math.prod(outcome.shape(())), bool)
+    def may_be_done(self, outcome: Batch) -> bool:
+        """A quick test that spares most steps the call of ``flags``."""
+        for key in self._ends:  # noqa: SIM110  (a generator would double its cost)
+            if (values := outcome.array(key)) is None or np.count_nonzero(values):
+                return True
+        return False
 
-    def done(self, outcome: Batch) -> np.ndarray:
-        done = self.flag(outcome, "done") | self.flag(outcome, "terminated")  # SerialEnv may leave "done" unset
+    def flags(self, outcome: Batch, rows: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Done, terminated and truncated, for each row."""
+        found = [[values for key in keys if (values := outcome.array(key)) is not None] for keys in self._flags]
+        done, terminated, truncated = [_every_agent(each) if each else np.zeros(rows, bool) for each in found]
+        done = done | terminated  # SerialEnv leaves "done" unset if its envs do
         if self._done_keys:
             done |= _every_agent([_entry(outcome, key, "done_keys") for key in self._done_keys])
-        return done
+        return done, terminated, truncated
 
     def success(self, outcome: Batch, infos: Callable[[], Infos]) -> np.ndarray | None:
         """From the env's entry, or else from its infos, which may have the flag on some steps only."""

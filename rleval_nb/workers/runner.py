@@ -11,7 +11,7 @@ from rleval_nb.adapters.isolation import Draws, Stream
 from rleval_nb.agents import registry as agents
 from rleval_nb.agents.base import Context
 from rleval_nb.agents.copying import from_factory
-from rleval_nb.checks.base import Setup
+from rleval_nb.checks.base import Check, Setup
 from rleval_nb.checks.registry import CHECKS
 from rleval_nb.envs.instances import Instances
 from rleval_nb.envs.layout import describe
@@ -137,7 +137,7 @@ class Runner:
             envs=envs,
             rules=Rules(envs.specs, rewards=setup.rewards.keys, dones=dones, success=config.success_key, cap=cap),
             draws=self._draws,
-            observers=[*probes.values(), *checks, *filter(None, (steps, camera))],
+            observers=[*probes.values(), *filter(None, (steps, camera)), *filter(Check.watches_steps, checks)],
             seed=job.settings.seed,
             seeds_each_row=layout.seeds_each_row,
             hides_last_observation=envs.hides_last_observation or any(layer.resets_itself for layer in layout.layers),

@@ -14,7 +14,7 @@ from torch import nn
 from torchrl.modules import MLP
 
 from rleval_nb.adapters.draws import unredirected
-from rleval_nb.adapters.torch_internals import as_array, children, is_plain
+from rleval_nb.adapters.torch_internals import as_array, is_plain
 
 Function = Callable[[np.ndarray], np.ndarray]
 
@@ -87,7 +87,7 @@ _LOCATIONS: dict[type, Function] = {
 def _leaves(module: nn.Module) -> list[nn.Module]:
     flat_output = type(module) is MLP and isinstance(module.out_features, int)
     if (type(module) is nn.Sequential or flat_output) and is_plain(module):
-        return [leaf for _, child in children(module) for leaf in _leaves(child)]
+        return [leaf for child in module._modules.values() if child is not None for leaf in _leaves(child)]
     return [module]
 
 
