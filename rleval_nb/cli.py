@@ -11,18 +11,7 @@ from rleval_nb.errors import EvaluationError, StoreError
 from rleval_nb.runs import load_run, report
 from rleval_nb.view.summary import interval_text, number
 
-_COLUMNS = [
-    "folder",
-    "name",
-    "evaluations",
-    "step",
-    "final",
-    "95% interval",
-    "best",
-    "at step",
-    "confirmed",
-    "failures",
-]
+_COLUMNS = "folder,name,evaluations,step,final,95% interval,best,at step,confirmed,failures"
 
 
 def _printable(text: str) -> str:
@@ -31,7 +20,7 @@ def _printable(text: str) -> str:
 
 
 def _show(arguments: argparse.Namespace) -> int:
-    table = [_COLUMNS]
+    table = [_COLUMNS.split(",")]
     for folder in arguments.runs:
         history = load_run(folder)._history
         latest, best = history.latest, history.best
@@ -51,10 +40,6 @@ def _report(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _demo(arguments: argparse.Namespace) -> int:
-    return demo.train(arguments.out) if arguments.headless else demo.open_in_lab(arguments.out)
-
-
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="rleval", description="Read stored evaluation runs, or try the demo.")
     parser.add_argument("--version", action="version", version=metadata.version("rleval-nb"))
@@ -64,14 +49,12 @@ def _parser() -> argparse.ArgumentParser:
     show.set_defaults(command=_show)
     write = commands.add_parser("report", help="write one HTML report for stored runs")
     write.set_defaults(command=_report)
-    write.add_argument(
-        "-o", "--output", type=Path, default=Path("report.html"), metavar="FILE", help="default: report.html"
-    )
+    write.add_argument("-o", "--output", type=Path, default="report.html", metavar="FILE", help="default: report.html")
     for command in (show, write):
         command.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="a folder that was given as run_dir")
 
     trial = commands.add_parser("demo", help="open a copy of the quickstart notebook in JupyterLab")
-    trial.set_defaults(command=_demo)
+    trial.set_defaults(command=lambda given: (demo.train if given.headless else demo.open_in_lab)(given.out))
     trial.add_argument("--headless", action="store_true", help="train without a browser and write DIR/report.html")
     trial.add_argument("--out", type=Path, default=Path("rleval-demo"), metavar="DIR", help="default: rleval-demo")
     return parser

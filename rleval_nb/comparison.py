@@ -59,10 +59,8 @@ def compare_finals(a: Sequence[Evaluation], b: Sequence[Evaluation]) -> Comparis
     """Compares two groups of runs, given each run's final evaluation."""
     warnings = _settings_warnings([*a, *b])
     if min(len(a), len(b)) < FEW_RUNS:
-        text = (
-            f"Only {len(a)} and {len(b)} runs are compared. With so few runs the interval is fragile: "
-            f"train at least {FEW_RUNS} seeds on each side before you rely on it."
-        )
+        text = f"Only {len(a)} and {len(b)} runs are compared. With so few runs the interval is fragile: "
+        text += f"train at least {FEW_RUNS} seeds on each side before you rely on it."
         warnings += (str(Finding("few-runs", text)),)
     scores_a, scores_b = (np.array([final.mean for final in side]) for side in (a, b))
     difference = stats.mean(scores_a) - stats.mean(scores_b)

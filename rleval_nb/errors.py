@@ -1,7 +1,9 @@
 """The errors that users see."""
 
 import importlib.util
+import inspect
 import traceback
+import warnings
 
 
 class EvaluationError(RuntimeError):
@@ -25,16 +27,24 @@ class Cancelled(BaseException):
     """Unwinds a cancelled rollout. Not an Exception, so that user code cannot swallow it."""
 
 
-def message_of(error: BaseException) -> str:
-    if isinstance(error, EvaluationError):
-        return str(error)
+def message_of(error: BaseException, *effects: BaseException) -> str:
+    """Never raises, not even for an error whose text does, or that is among its own causes."""
+    text, cause, seen = str(traceback.TracebackException(type(error), error, None)), error.__cause__, (*effects, error)
     # tensordict wraps the real error of a module in a generic one.
-    cause = f" (caused by {message_of(error.__cause__)})" if error.__cause__ else ""
-    return f"{type(error).__name__}: {error}{cause}"
+    caused = "" if cause is None or id(cause) in map(id, seen) else f" (caused by {message_of(cause, *seen)})"
+    return text if isinstance(error, EvaluationError) else f"{type(error).__name__}: {text}{caused}"
 
 
 def traceback_of(error: BaseException) -> str:
     return "".join(traceback.format_exception(error))
+
+
+def warn_caller(text: str, category: type[Warning]) -> None:
+    """Raises a warning at the user's own line."""
+    level, frame = 1, inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("rleval_nb."):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(text, category, stacklevel=level)
 
 
 def require_extra(module: str, extra: str, purpose: str) -> None:

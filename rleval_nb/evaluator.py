@@ -21,13 +21,13 @@ from rleval_nb import options
 from rleval_nb.buttons import Buttons
 from rleval_nb.engine import subscribers
 from rleval_nb.engine.backlog import BUSY_POLICIES, Origin
-from rleval_nb.engine.engine import Engine, Refused, rest_all
-from rleval_nb.engine.requests import CONFIRMATION_EPISODES, Confirm, Replay, Request, Score
+from rleval_nb.engine.engine import Engine, Refused
+from rleval_nb.engine.requests import CONFIRMATION_EPISODES, Confirm, Replay, Request, Score, T
 from rleval_nb.engine.scoring import Scorer, episode_table
 from rleval_nb.normalizers.registry import kind_of
 from rleval_nb.records import Event, Finding, Key, Notice, Takeover
 from rleval_nb.result import ReplayResult, Result
-from rleval_nb.rollout.job import Settings, WorkerConfig
+from rleval_nb.rollout.job import Outcome, Settings, WorkerConfig
 from rleval_nb.run.journal import Journal
 from rleval_nb.runs import Run
 from rleval_nb.snapshot.capture import Given, Sources, WeightsLike
@@ -60,7 +60,8 @@ class Evaluator:
         num_trajectories, max_steps, seed: The number of episodes and their cap. Episode i starts from ``seed + i``.
         num_envs: How many episodes run side by side. The default is equal rounds of at most 32.
         backend, num_workers: "thread", "process" or "ray", and how many processes or actors share the episodes.
-        busy_policy: What a trigger_eval or tick does while an evaluation runs: "latest", "skip", "queue" or "error".
+        busy_policy: A trigger_eval or tick while an evaluation runs waits and replaces the one that was waiting
+            ("latest"), waits in line ("queue"), is dropped ("skip"), or makes trigger_eval raise ("error").
         run_dir, name: A folder that stores the run, and its label. Giving the folder again continues the run.
         logger, on_result: Get each result on the background thread: through ``log_scalar``, and as a TensorDict.
         success_key: The entry of the env, or the key of its ``info``, that marks success.
@@ -175,7 +176,6 @@ class Evaluator:
         worker = workers.worker_factory(config, self._sources.is_training_env)
 
         # All arguments are good, so an earlier evaluator can now be asked to make way.
-        rest_all()
         recorded = settings.recorded | config.recorded
         journal = self._journal = Journal.for_writing(run_dir, name, recorded, keep_best=keep_best, mute=muted)
         idle_seconds = 120 if workers.name == "thread" else 900
@@ -183,12 +183,12 @@ class Evaluator:
         self._engine, self._run, self._warner = engine, Run(journal), subscribers.Warner()
         self._buttons = Buttons(engine, journal, self._sources, settings=settings, kernel_hook=kernel_hook)
         self._presenter = Presenter(journal, weakref.ref(self._buttons))
-        journal.subscribe(self._warner, "The warnings")
-        journal.subscribe(partial(_make_way, weakref.ref(self), weakref.ref(engine)), "Shutting down")
-        if logger is not None:
-            journal.subscribe(partial(subscribers.log, logger), "The logger")
         if on_result is not None:
             journal.subscribe(partial(subscribers.call_back, on_result), "on_result")
+        if logger is not None:
+            journal.subscribe(partial(subscribers.log, logger), "The logger")
+        journal.subscribe(partial(_make_way, weakref.ref(self), weakref.ref(engine)), "Shutting down")
+        journal.subscribe(self._warner, "The warnings")
         weakref.finalize(self, engine.rest)
         if workers.name != "thread":
             engine.start()
@@ -214,21 +214,17 @@ class Evaluator:
             self._sources.step = number
         return given, number
 
-    def _call(self, request: Request) -> Any:
+    def _call(self, request: Request[T]) -> T:
         with progress_bar(self._journal) as redraw:
-            return self._engine.call(request, lambda: (self._buttons.serve_clicks(), redraw()))
-
-    def _result(self, request: Request) -> Result:
-        result = Result(self._call(request))
+            value = self._engine.call(request, lambda: (self._buttons.serve_clicks(), redraw()))
         self._warn()
-        return result
+        return value
 
     def _submit(self, origin: Origin, given: Given, step: int | None) -> None:
-        if given.is_live:
-            self._buttons.follow(given)
         self._engine.admit(origin)
         request = Score.of(self._sources, given, step, self._settings)
-        self._buttons.follow(given if given.is_live else request)
+        if not given.is_live:
+            self._buttons.follow(request)
         self._engine.submit(request, origin)
 
     def evaluate(
@@ -244,7 +240,7 @@ class Evaluator:
         Raises:
             EvaluationError: There is no number. The message says why, and ``run.failures`` keeps it.
         """
-        return self._result(Score.of(self._sources, *self._given(weights, step, weights_dict), self._settings))
+        return Result(self._call(Score.of(self._sources, *self._given(weights, step, weights_dict), self._settings)))
 
     def trigger_eval(
         self, weights: WeightsLike | None = None, step: int | None = None, *, weights_dict: WeightsDict | None = None
@@ -258,9 +254,11 @@ class Evaluator:
             RuntimeError: An evaluation is pending, and ``busy_policy`` is "error".
         """
         self._warn()
-        admission = "accept"
+        admission, (given, step) = "accept", self._given(weights, step, weights_dict)
+        if given.is_live:
+            self._buttons.follow(given)
         try:
-            self._submit("trigger", *self._given(weights, step, weights_dict))
+            self._submit("trigger", given, step)
         except Refused as refusal:
             admission = refusal.admission
         self._buttons.serve_clicks()
@@ -271,9 +269,9 @@ class Evaluator:
         return admission == "accept"
 
     def tick(self, step: int) -> None:
-        """The one line in a training loop: notes the ``step``, applies ``every``, and serves a waiting click.
+        """The one line in a training loop: notes the ``step``, evaluates if ``every`` says so, and serves a click.
 
-        It does not wait for results, which go to ``run``. Only a step that is not a whole number raises.
+        It does not wait: results go to ``run``, and failures become warnings. A step that is no whole number raises.
         """
         if type(step) is not int or step < 0:
             step = options.whole_number("step", step, 0)
@@ -299,7 +297,7 @@ class Evaluator:
         return None
 
     def wait(self, timeout: float | None = None) -> Result | None:
-        """Blocks until nothing is running or waiting, or for ``timeout`` seconds. Then returns ``poll()``."""
+        """Blocks until idle, or for ``timeout`` seconds, and returns ``poll()``. A tick's result is ``run.latest``."""
         self._wait(timeout)
         return self.poll()
 
@@ -321,7 +319,7 @@ class Evaluator:
         if not self._engine.shutdown(timeout):
             text = "The evaluation thread is still busy in the env or a callback, and was left to finish. "
             text += "A thread cannot be killed; backend='process' can."
-            self._journal.publish(Notice(Finding("stuck-thread", text)))
+            self._journal.report(Finding("stuck-thread", text))
         had_dashboard = self._presenter.is_displayed
         self._presenter.close()
         self._journal.release()
@@ -353,7 +351,7 @@ class Evaluator:
         """
         chosen = None if result is None else self._run._find(result)
         episodes = options.whole_number("num_trajectories", num_trajectories, 1)
-        return self._result(Confirm.of(self._journal, chosen, self._settings, episodes))
+        return Result(self._call(Confirm.of(self._journal, chosen, self._settings, episodes)))
 
     def replay(self, result: Result, episode: int) -> ReplayResult:
         """Plays the episode of ``result`` with this index again, from its snapshot and seed.
@@ -393,7 +391,7 @@ class Evaluator:
         settings = replace(self._settings, seed=first)
         score = Score.of(self._sources, *self._given(weights, step, weights_dict), settings)
         step = self._engine.count if score.counted else score.step
-        outcome = self._call(Request(snapshot=score.snapshot, step=step, counted=score.counted, settings=settings))
+        outcome: Outcome = self._call(Request(snapshot=score.snapshot, step=step, counted=False, settings=settings))
         for finding in dict.fromkeys(finding for finding in outcome.findings if not finding.is_note):
             self._journal.publish(Notice(finding))
         self._warn()

@@ -12,17 +12,8 @@ from rleval_nb import stats
 
 Key = str | tuple[str, ...]
 
-EPISODE = np.dtype(
-    [
-        ("seed", "<i8"),
-        ("return", "<f8"),
-        ("length", "<i8"),
-        ("terminated", "?"),
-        ("truncated", "?"),
-        ("succeeded", "?"),
-        ("succeeded_at_end", "?"),
-    ]
-)
+_FLAGS = ("terminated", "truncated", "succeeded", "succeeded_at_end")
+EPISODE = np.dtype([("seed", "<i8"), ("return", "<f8"), ("length", "<i8"), *((name, "?") for name in _FLAGS)])
 
 
 def as_key(key: str | Sequence[str]) -> Key:

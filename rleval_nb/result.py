@@ -116,11 +116,8 @@ class ReplayResult:
             return np.stack([convert(frame, format="rgb24").to_ndarray() for frame in container.decode(video=0)])
 
     def __repr__(self) -> str:
-        recording = self._recording
-        return (
-            f"Replay of episode {recording.episode} of result {recording.result_id}: "
-            f"{len(self.rewards):,} steps, return {self.rewards.sum():.6g}"
-        )
+        which = f"episode {self._recording.episode} of result {self._recording.result_id}"
+        return f"Replay of {which}: {len(self.rewards):,} steps, return {self.rewards.sum():.6g}"
 
     def _repr_html_(self) -> str:
         source = f"data:video/webm;base64,{base64.b64encode(self.video).decode()}"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rleval_nb.comparison import Comparison, compare_evaluations, compare_finals
-from rleval_nb.records import Evaluation, Failure, Finding
+from rleval_nb.records import Evaluation, Failure
 from rleval_nb.result import Result
 from rleval_nb.run.history import History
 from rleval_nb.run.journal import Journal
@@ -80,13 +80,7 @@ class Run:
         """
         from rleval_nb.snapshot import files
 
-        if not isinstance(kept := self._journal.snapshot(self._find(result)), Path):
-            return files.opened(kept)
-        snapshot, left_out = files.read(kept)
-        if left_out and "unstored-state" not in self._journal.mute:
-            text = f"This stored snapshot lacks the extra state of {', '.join(left_out)}."
-            warnings.warn(str(Finding("unstored-state", text)), stacklevel=2)
-        return snapshot
+        return files.opened(self._journal.snapshot(self._find(result)), self._journal.mute)
 
     def pin(self, result: Result) -> None:
         """Keeps the snapshot of ``result`` for good.

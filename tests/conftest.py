@@ -1,6 +1,7 @@
 import contextlib
 import importlib.util
 import os
+import signal
 import socket
 import threading
 
@@ -36,8 +37,12 @@ def only_loopback():
     return [name for _, name in socket.if_nameindex() if psutil.net_if_stats()[name].isup] == ["lo"]
 
 
+def pytest_configure():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with it ignored
+
+
 def pytest_collection_modifyitems(config, items):
-    # test_ray.py runs these in a network namespace, because a Ray head may look for cloud metadata.
+    # workers/test_backends.py runs these in a network namespace, because a Ray head may look for cloud metadata.
     if not only_loopback():
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("ray")])
         items[:] = [item for item in items if not item.get_closest_marker("ray")]

@@ -1,14 +1,17 @@
 """Each finding has a code, is shown once, and is heard in a script. No error goes unheard."""
 
 import ast
+import asyncio
 import html
 import re
 import shutil
 import subprocess
 import sys
+import threading
 import warnings
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -56,7 +59,7 @@ def test_the_docs_table_the_codes_that_mute_takes_and_the_codes_in_use_are_the_s
     for path in (ROOT / "rleval_nb").rglob("*.py"):
         for call in (node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Call)):
             name = getattr(call.func, "id", None) or getattr(call.func, "attr", None)
-            if name in ("Finding", "_report_error", "cls") and call.args and isinstance(call.args[0], ast.Constant):
+            if name in ("Finding", "cls") and call.args and isinstance(call.args[0], ast.Constant):
                 used.add(call.args[0].value)
     assert sorted(rows) == sorted(all_codes()) == sorted(used)
 
@@ -243,3 +246,64 @@ def test_a_fault_in_serving_a_click_reaches_the_page_and_the_script_and_not_trai
     with heard() as take:
         evaluator.tick(1), evaluator.tick(2)
         assert take() == ["background-error"]
+
+
+class Mute(Exception):
+    def __str__(self):
+        return self.never_set
+
+
+def own_cause():
+    error = ValueError("round and round")
+    error.__cause__ = error
+    return error
+
+
+@pytest.mark.parametrize(("make_error", "text"), [(Mute, "Mute"), (own_cause, "ValueError: round and round$")])
+def test_an_error_that_is_hard_to_describe_still_ends_its_request(evaluator_for, make_error, text):
+    class Raising(Countdown):
+        def step(self, action):
+            raise make_error()
+
+    evaluator = evaluator_for(Raising, linear())
+    with pytest.raises(EvaluationError, match=text):
+        evaluator.evaluate()
+    assert not evaluator.pending and len(evaluator.run.failures) == 1
+
+
+def test_a_failure_that_goes_on_is_heard_three_times_and_again_after_a_result(evaluator_for):
+    policy = linear()
+    evaluator = evaluator_for(Countdown, policy, num_trajectories=1, every=1)
+    with heard() as take:
+        for step, bias in enumerate([*[torch.nan] * 6, 1.0, torch.nan], 1):
+            policy.bias.data.fill_(bias)
+            evaluator.tick(step), evaluator.wait()
+            assert take() == ["evaluation-failed"] * (step in (1, 2, 3, 8))
+    assert len(evaluator.run.failures) == 7
+
+
+@pytest.mark.parametrize("error", [ValueError, SystemExit, asyncio.CancelledError])
+def test_whatever_a_callback_raises_is_heard_of_and_is_no_failure(evaluator_for, error):
+    evaluator = evaluator_for(Countdown, linear(), num_trajectories=1, on_result=mock.Mock(side_effect=error))
+    with heard() as take:
+        assert [evaluator.evaluate(step=5).mean for _ in range(5)] == [2] * 5
+        assert take() == ["callback-failed"] * 3 and not evaluator.run.failures
+
+
+def test_a_slow_callback_does_not_hold_up_the_dashboard(evaluator_for):
+    seen = threading.Event()
+    evaluator = evaluator_for(Countdown, linear(), num_trajectories=1, on_result=lambda _: seen.wait())
+    page = Page(evaluator)
+    evaluator.trigger_eval()
+    try:
+        assert page.wait_for(lambda state: state["run"]["best"]) == 1 and evaluator.pending
+    finally:
+        seen.set()
+
+
+@pytest.mark.parametrize("mute", [[], ["store-failed"]])
+def test_a_folder_that_cannot_be_made_is_heard_of_and_shown_unless_muted(tmp_path, mute):
+    (tmp_path / "file").touch()
+    with heard() as take, Evaluator(Countdown, linear(), run_dir=tmp_path / "file/run", mute=mute) as evaluator:
+        status = Page(evaluator).wait_for(lambda state: state["status"])
+        assert take() == codes(each["message"] for each in status["notices"]) == ([] if mute else ["store-failed"])

@@ -1,5 +1,7 @@
 """A new kind of policy, env, normaliser or check is one class and one entry in a registry."""
 
+from unittest import mock
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -198,3 +200,36 @@ def test_a_toy_check_warns_notes_and_can_be_muted(evaluator_for):
     assert evaluator.evaluate(step=3).warnings == []
     with Evaluator(Corridor, Table(0), mute=["idle-policy"]) as muted:
         assert muted.evaluate().warnings == []
+
+
+class Repeats(Check):
+    codes = ("unrepeatable",)
+
+    def on_rollout(self, setup, job, outcome):
+        (again,) = setup.loop(job).play(0, np.arange(outcome.provenance["batch_size"]) == 0)
+        if again.total != outcome.episodes[0].total:
+            yield Finding("unrepeatable", f"Episode 0 gave {outcome.episodes[0].total:g}, and then {again.total:g}.")
+
+
+@pytest.mark.parametrize("path", ["fast", "general"])
+def test_a_toy_check_can_play_episodes_of_its_own(evaluate, monkeypatch, path):
+    class Tiring(Countdown):
+        played = 0
+
+        def step(self, action):
+            self.played += 1
+            return super().step(action / self.played)
+
+    monkeypatch.setattr("rleval_nb.workers.runner.CHECKS", [Repeats])
+    assert evaluate(lambda: on_path(path), Table(12), num_trajectories=2).warnings == []
+    result = evaluate(lambda: on_path(path, env=Tiring), Table(12), num_trajectories=2)
+    assert result.returns.tolist() == [12 + 6, 12 + 6 + 4]
+    assert result.warnings == ["Episode 0 gave 18, and then 7. [unrepeatable]"]
+
+
+def test_a_kind_that_lacks_a_required_method_gives_no_number(evaluate):
+    class Forgetful(Agent):
+        accepts, capture, act = staticmethod(TableAgent.accepts), staticmethod(TableAgent.capture), TableAgent.act
+
+    with mock.patch.object(agents, "KINDS", [Forgetful]), pytest.raises(EvaluationError, match="abstract.*load"):
+        evaluate(Corridor, Table(1))

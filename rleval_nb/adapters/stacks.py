@@ -6,14 +6,14 @@ from typing import Any, TypeVar
 
 import gymnasium as gym
 import torch
-from tensordict import TensorDictBase
+from tensordict import unravel_key
 from torchrl.collectors import MultiCollector
 from torchrl.envs import Compose, EnvBase, GymWrapper, ParallelEnv, SerialEnv, Transform, TransformedEnv
 
 from rleval_nb.adapters import pipes
+from rleval_nb.records import Key
 
 T = TypeVar("T")
-TensorMap = Callable[[torch.Tensor], torch.Tensor]
 ENV_TYPES = (EnvBase, gym.Env, gym.vector.VectorEnv)
 
 _LOCAL_CONTAINERS = (SerialEnv, gym.vector.SyncVectorEnv)
@@ -57,6 +57,17 @@ class Stack:
     @property
     def worker_path(self) -> str:
         return self.path if isinstance(self.core, MultiCollector) else f"{self.path}.workers"
+
+
+def keys_of(keys: Sequence[Key] | None) -> tuple[Key, ...]:
+    """Those of a transform or a module, in one spelling."""
+    return tuple(unravel_key(key) for key in keys or ())
+
+
+def key_pairs(transform: Transform, inverse: bool = False) -> list[tuple[Key, Key]]:
+    """Each key that it reads, with the one that it writes."""
+    sides = (transform.out_keys_inv, transform.in_keys_inv) if inverse else (transform.in_keys, transform.out_keys)
+    return list(zip(*map(keys_of, sides), strict=False))
 
 
 def transform_layers(transform: Transform, path: str) -> Iterator[Layer]:
@@ -193,26 +204,3 @@ def forget_parents(stack: Stack) -> None:
     for layer in stack.layers:
         if "_parent" in vars(layer.target):
             vars(layer.target)["_parent"] = None
-
-
-def before_step(transform: Transform, look: Callable[[TensorDictBase], None]) -> None:
-    """Shows ``look`` each step's output, just before this transform gets it."""
-    step = vars(transform).get("_rleval_step") or original(transform, "_step")
-
-    def looking_step(tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
-        look(next_tensordict)
-        return step(tensordict, next_tensordict)
-
-    override(transform, "_step", looking_step)
-
-
-def replace_processing(transform: Transform, process: Callable[[TensorDictBase], TensorDictBase]) -> None:
-    """Makes a transform do only ``process`` to the output of each step and reset."""
-    for name in ("_step", "_rleval_step", "_reset"):
-        override(transform, name, lambda _, output: process(output))
-    override(transform, "_call", process)
-
-
-def replace_value_maps(transform: Transform, forward: TensorMap, inverse: TensorMap) -> None:
-    override(transform, "_apply_transform", forward)
-    override(transform, "_inv_apply_transform", inverse)

@@ -130,13 +130,10 @@ def adopt_attributes(
     """Takes the arrays of another module. A number that differs may be state, or a setting for evaluation."""
     numbers = [name for name, value in offered.items() if type(value) in (int, float)]
     differing = [name for name in numbers if type(own.get(name)) in (int, float) and own[name] != offered[name]]
-    text = (
-        f"The weights have other values for {_listed(differing)}, and the evaluator's policy kept its own. "
-        "If they are learnt or scheduled, register them as buffers."
-    )
-    return {**own, **{name: v for name, v in offered.items() if is_array(v)}}, [
-        Finding("uncaptured-attribute", text)
-    ] * bool(differing)
+    text = f"The weights have other values for {_listed(differing)}, and the evaluator's policy kept its own. "
+    text += "If they are learnt or scheduled, register them as buffers."
+    arrays = {name: value for name, value in offered.items() if is_array(value)}
+    return {**own, **arrays}, [Finding("uncaptured-attribute", text)] if differing else []
 
 
 def _flatten(container: Mapping[str, Any], prefix: str, into: Weights) -> None:

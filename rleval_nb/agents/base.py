@@ -1,12 +1,14 @@
 """The seam for policies."""
 
 import copy
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
+from torchrl.envs import EnvBase
 
 from rleval_nb.adapters.weights import Weights
 from rleval_nb.envs.base import Specs
@@ -18,7 +20,7 @@ from rleval_nb.records import Finding, Key
 class Context:
     """What an agent is told when a worker builds it."""
 
-    env: Any  # as policy_factory gets it
+    env: EnvBase  # as policy_factory gets it
     specs: Specs
     device: str | None
     success_key: Key | None
@@ -27,7 +29,7 @@ class Context:
 
 
 class Agent(Protocol):
-    """Acts for a worker's own copy of one kind of policy. ``accepts``, ``capture``, ``load`` and ``act`` are required::
+    """Acts for a worker's own copy of one kind of policy. Entries are as the env's ``specs`` have them::
 
     class TableAgent(Agent):
         accepts = staticmethod(lambda policy: isinstance(policy, Table))
@@ -47,16 +49,20 @@ class Agent(Protocol):
         self.policy, self.context = policy, context
 
     @staticmethod
+    @abstractmethod
     def accepts(policy: object) -> bool: ...
 
     @staticmethod
+    @abstractmethod
     def capture(policy: Any, /) -> Weights:
         """Copies the live policy's state. It runs on the training thread, and changes nothing."""
 
     @staticmethod
+    @abstractmethod
     def load(weights: Weights, policy: Any, /) -> None:
         """Writes the state into a policy, or raises before anything has changed."""
 
+    @abstractmethod
     def act(self, batch: Batch, infos: Callable[[], Infos]) -> None:
         """Puts an action for every row into the batch."""
 

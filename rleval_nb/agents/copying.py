@@ -85,9 +85,7 @@ def from_factory(factory: Callable[[Any], object], env: object) -> tuple[object,
             return copy_apart(policy), []  # it handed out something live, which loading would overwrite
         policy = torch_internals.uncompiled(policy)
         torch_internals.strip_compilation(policy)
-    text = (
-        "policy_factory's policy uses a trainable module from outside, which no snapshot holds. "
-        "Build a new module in the factory, and pass the live one as the weights."
-    )
+    text = "policy_factory's policy uses a trainable module from outside, which no snapshot holds. "
+    text += "Build a new module in the factory, and pass the live one as the weights."
     shares = references.trainable(held) & references.trainable(references.reachable(policy))
     return policy, [Finding("uncaptured-state", text)] if shares else []

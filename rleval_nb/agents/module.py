@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torch import nn
 
 from rleval_nb.agents.base import Context
@@ -53,13 +53,14 @@ class ModuleAgent(TorchAgent):
         inputs = [x.to(dtype) if dtype and x.is_floating_point() and x.dtype != dtype else x for x in inputs]
         with self._sparing():
             output = self.policy(*inputs)
-        if not isinstance(output, Mapping | TensorDictBase):
-            values = output if isinstance(output, tuple) else (output,)
-            if len(values) != len(self._outputs):
-                raise EvaluationError(
-                    f"The policy returned {len(values)} values, and the env takes {len(self._outputs)}. "
-                    "Name them: TensorDictModule(policy, in_keys=[...], out_keys=[...])."
-                )
-            output = dict(zip(self._outputs, values, strict=True))
-        for key, value in output.items():
+        values = output if isinstance(output, tuple) else (output,)
+        entries = zip(self._outputs, values, strict=False)
+        if isinstance(output, Mapping | TensorDictBase):
+            entries = TensorDict(output).items(True, True)  # leaves, or a group would replace the env's own
+        elif len(values) != len(self._outputs):
+            raise EvaluationError(
+                f"The policy returned {len(values)} values, and the env takes {len(self._outputs)}. "
+                "Name them: TensorDictModule(policy, in_keys=[...], out_keys=[...])."
+            )
+        for key, value in entries:
             batch.put(key, value)

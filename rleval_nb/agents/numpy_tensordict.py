@@ -15,13 +15,15 @@ from torchrl import modules as rl
 from rleval_nb.adapters import torch_internals
 from rleval_nb.adapters.draws import redirected_draws
 from rleval_nb.adapters.isolation import Stream
+from rleval_nb.adapters.stacks import keys_of
 from rleval_nb.adapters.torch_internals import as_array
 from rleval_nb.agents.base import Context
-from rleval_nb.agents.shortcuts.modules import Shortcut, is_simple_wrapper, keys_of, shortcut
+from rleval_nb.agents.shortcuts.modules import Shortcut, is_simple_wrapper, shortcut
 from rleval_nb.agents.tensordict_policy import TensorDictAgent, call
 from rleval_nb.envs.batch import ArrayBatch, Batch
 from rleval_nb.records import Key, key_parts
 
+Keys = tuple[Key, ...]
 # What to call, and the name of its module if it runs in torch.
 Part = tuple[Callable[[ArrayBatch], None], str | None]
 
@@ -59,7 +61,7 @@ class NumPyTensorDictAgent(TensorDictAgent):
     def _whole(self, module: td.TensorDictModuleBase, batch: ArrayBatch) -> None:
         batch.apply(partial(call, module), self.device)
 
-    def _wrapped(self, module: td.TensorDictModule, reads: list[Key], writes: list[Key], batch: ArrayBatch) -> None:
+    def _wrapped(self, module: td.TensorDictModule, reads: Keys, writes: Keys, batch: ArrayBatch) -> None:
         """Calls what a TensorDictModule wraps."""
         if not all(key in batch for key in reads):
             return self._whole(module, batch)  # a group of entries, or an optional one

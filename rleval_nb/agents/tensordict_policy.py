@@ -14,7 +14,7 @@ from torchrl.data import TensorSpec
 from torchrl.envs import TensorDictPrimer
 from torchrl.modules.utils import get_primers_from_module
 
-from rleval_nb.adapters.stacks import transform_layers
+from rleval_nb.adapters.stacks import keys_of, transform_layers
 from rleval_nb.agents.base import Context
 from rleval_nb.agents.torch_base import TorchAgent
 from rleval_nb.envs.batch import Batch, Infos, Step, TensorDictFunction
@@ -53,7 +53,7 @@ class TensorDictAgent(TorchAgent):
 
     def __init__(self, policy: object, context: Context) -> None:
         super().__init__(policy, context)
-        self.reads = [unravel_key(key) for key in getattr(policy, "in_keys", None) or ()]
+        self.reads = keys_of(getattr(policy, "in_keys", None))
         found, given = get_primers_from_module(self._module, warn=False), context.specs.observations
         primers = [] if found is None else [layer.target for layer in transform_layers(found, "")]
         self._states = {

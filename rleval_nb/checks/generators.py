@@ -7,9 +7,10 @@ import numpy as np
 import torch
 
 from rleval_nb.adapters import references, stacks
-from rleval_nb.checks.base import Check, Setup
+from rleval_nb.checks.base import Check
 from rleval_nb.records import Finding
 from rleval_nb.rollout.job import Job, Outcome
+from rleval_nb.rollout.setup import Setup
 
 _ENTRY_POINTS = frozenset(
     {"forward", "__call__", "step", "reset", "_step", "_reset", "_set_seed", "_call", "_apply_transform"}
@@ -47,10 +48,8 @@ class Generators(Check):
     def on_rollout(self, setup: Setup, job: Job, outcome: Outcome) -> Iterator[Finding]:
         instances = setup.envs.instances
         if instances.built_vmas:
-            text = (
-                "Building a VMAS env swaps the global random generators for a moment, which disturbs any "
-                "training that runs just then. Use backend='process', or evaluate once before training."
-            )
+            text = "Building a VMAS env swaps the global random generators for a moment, which disturbs any "
+            text += "training that runs just then. Use backend='process', or evaluate once before training."
             yield Finding("vmas-generators", text)
         if instances.draws.undid_seeding and not instances.draws.owns_process:
             text = (

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from rleval_nb.checks.base import Check, Setup
+from rleval_nb.checks.base import Check
 from rleval_nb.records import Finding
 from rleval_nb.rollout.job import Job, Outcome
+from rleval_nb.rollout.setup import Setup
 
 
 class Terms(Check):

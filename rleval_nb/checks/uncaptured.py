@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import torch
 
 from rleval_nb.adapters import references, stacks, weights
-from rleval_nb.checks.base import Check, Setup
+from rleval_nb.checks.base import Check
 from rleval_nb.records import Finding
+from rleval_nb.rollout.setup import Setup
 
 
 class Uncaptured(Check):
@@ -16,10 +17,8 @@ class Uncaptured(Check):
         policy, live = setup.agent.policy, references.trainable(setup.captured_by_factory)
         layers = [layer.target for layer in stacks.unwrap(setup.envs.instances.first).layers]
         if live and live & references.trainable(references.reachable(layers)):
-            text = (
-                "The evaluation env uses a trainable module from outside its factory, which no snapshot holds. "
-                "Make it part of the policy, or build it in the factory and pass its weights in weights_dict."
-            )
+            text = "The evaluation env uses a trainable module from outside its factory, which no snapshot holds. "
+            text += "Make it part of the policy, or build it in the factory and pass its weights in weights_dict."
             yield Finding("live-module", text)
         if setup.config.policy_factory is None and not setup.agent.has_state(policy) and weights.is_helper(policy):
             text = "The policy is an object whose arrays no snapshot holds, so they never change. Make it an nn.Module."

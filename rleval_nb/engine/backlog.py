@@ -23,7 +23,7 @@ class Ticket:
     """A submitted request, and all that is known of its progress."""
 
     origin: Origin
-    request: Request | None  # dropped at the end, with its copy of the weights
+    request: Request[object] | None  # dropped at the end, with its copy of the weights
     future: Future[Any] = field(default_factory=Future)  # running once it is too late to cancel
     episodes: list[tuple[float, int]] = field(default_factory=list)
     ending: Ending | None = None

@@ -10,12 +10,11 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from rleval_nb.engine import subscribers
 from rleval_nb.engine.backlog import MAX_WAITING, Admission, Backlog, Origin, Ticket
 from rleval_nb.engine.python_warnings import warnings_as_notes
-from rleval_nb.engine.requests import Replay, Request, Score
+from rleval_nb.engine.requests import Replay, Request, Score, T
 from rleval_nb.engine.scoring import Scorer
 from rleval_nb.errors import Cancelled, EvaluationError, message_of, traceback_of
 from rleval_nb.records import Evaluation, Failure, Finding, Notice, Status
@@ -30,12 +29,6 @@ _QUEUE_FULL = Finding(
 )
 
 _engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
-
-
-def rest_all() -> None:
-    """Winds down every idle thread now. A re-run cell leaves its old evaluator alive in ``Out``."""
-    for engine in list(_engines):
-        engine.rest()
 
 
 @atexit.register
@@ -70,6 +63,8 @@ class Engine:
         self.unread: deque[Evaluation] = deque()  # the results of trigger_eval
         latest = journal.history.latest
         self.count = latest.step + 1 if latest and latest.counted else 0  # the step of the next counted request
+        for earlier in list(_engines):  # a re-run cell leaves its old evaluator alive in ``Out``
+            earlier.rest()
         _engines.add(self)
 
     @property
@@ -89,19 +84,20 @@ class Engine:
         if admission != "accept":
             raise Refused(admission)
 
-    def submit(self, request: Request, origin: Origin) -> Future[Any]:
+    def submit(self, request: Request[T], origin: Origin) -> Future[T]:
         """The future gets the request's value or an EvaluationError, or is cancelled. Raises Refused."""
         with self._changed:
             self.admit(origin)
+            ticket = Ticket(origin, request)
             if isinstance(request, Score) and request.counted:
-                request, self.count = replace(request, step=self.count), self.count + 1
-            self._backlog.add(ticket := Ticket(origin, request))
+                ticket.request, self.count = replace(request, step=self.count), self.count + 1
+            self._backlog.add(ticket)
             ticket.future.add_done_callback(partial(self._end, weakref.ref(ticket)))
             self.start()
             self._notify()
             return ticket.future
 
-    def call(self, request: Request, meanwhile: Callable[[], object]) -> Any:
+    def call(self, request: Request[T], meanwhile: Callable[[], object]) -> T:
         """Submits a request and waits for its value. An interrupt cancels it."""
         if self.on_own_thread:
             raise RuntimeError("A callback cannot wait for an evaluation: they share a thread. Use trigger_eval.")
@@ -166,7 +162,7 @@ class Engine:
                 status = Status(request.activity, request.step, total, ticket.episodes, len(self._backlog.waiting))
             self._journal.publish(status)
 
-    def _end(self, reference: "weakref.ref[Ticket]", future: Future[Any]) -> None:
+    def _end(self, reference: "weakref.ref[Ticket]", future: Future[object]) -> None:
         """Follows each future, so that cancelling one takes its request out of the backlog."""
         with self._changed:
             if (ticket := reference()) is not None and ticket.ending is None:
@@ -180,16 +176,16 @@ class Engine:
 
         def available() -> Ticket | None:
             ticket = self._backlog.running
-            return None if ticket is None or ticket.future.running() else ticket
+            return None if self._thread is not me or ticket is None or ticket.future.running() else ticket
+
+        def may_end() -> bool:
+            return self._thread is not me or (self._resting and not self._backlog.pending)
 
         with self._changed:
-            self._changed.wait_for(
-                lambda: self._thread is not me or available() or (self._resting and not self._backlog.pending),
-                self._idle_seconds,
-            )
+            self._changed.wait_for(lambda: available() or may_end(), self._idle_seconds)
             if self._thread is me and available() is None:
                 self._thread = None
-            return available() if self._thread is me else None
+            return available()
 
     def _work(self) -> None:
         worker = self._make_worker()
@@ -203,7 +199,7 @@ class Engine:
             with self._journal.reporting("Closing the evaluation's envs"), warnings_as_notes():
                 worker.close()
 
-    def _conclude(self, ticket: Ticket, request: Request, worker: Worker) -> object:
+    def _conclude(self, ticket: Ticket, request: Request[object], worker: Worker) -> object:
         def on_episode(_index: int, total: float, length: int) -> None:
             ticket.episodes.append((total, length))
             self._publish_status()
@@ -243,15 +239,15 @@ class Engine:
         with self._changed:  # so that whoever sees it done also sees that it is no longer pending
             settle()
 
-    def _fail(self, ticket: Ticket, request: Request, error: BaseException) -> EvaluationError:
+    def _fail(self, ticket: Ticket, request: Request[object], error: BaseException) -> EvaluationError:
         """Records a failure, and gives the error for its future. A replay has no number to lose."""
         is_replay = isinstance(request, Replay)
         text = f"The {'replay' if is_replay else 'evaluation'} at step {request.step:,} failed: {message_of(error)}"
-        if not is_replay:
-            with self._journal.reporting("Recording a failure"):
+        with self._journal.reporting("Recording a failure"):  # whatever happens, the future gets its error
+            if not is_replay:
                 self._journal.add(Failure(request.step, message_of(error), traceback_of(error), time.time()))
-            if ticket.origin != "call":
-                self._journal.publish(Notice(Finding("evaluation-failed", text)))
+            if not is_replay and ticket.origin != "call":
+                self._journal.publish(Notice(Finding("evaluation-failed", f"{text} (see run.failures)")))
         if isinstance(error, EvaluationError):
             return error
         explained = EvaluationError(text)

@@ -30,9 +30,8 @@ class _OwnThread:
         return True
 
     def filter(self, record: logging.LogRecord) -> bool:
-        return record.thread != self.thread or (
-            record.levelno >= logging.WARNING and not self.match(record.getMessage())
-        )
+        is_ours = record.thread == self.thread
+        return not is_ours or (record.levelno >= logging.WARNING and not self.match(record.getMessage()))
 
 
 @contextmanager

@@ -84,7 +84,7 @@ class Scorer:
             outcome.findings.append(Finding("bad-feature-names", text, is_note=True))
 
     def score(self, job: Job, outcome: Outcome, previous: Evaluation | None) -> Evaluation:
-        """``previous`` is the evaluation before this one, if both have real training steps."""
+        """``previous`` is an evaluation before this one, if both have real training steps."""
         if (key := self.config.success_key) and not outcome.saw_success:
             entries = ", ".join(f"'{key_label(each)}'" for each in outcome.entries)
             raise EvaluationError(
@@ -109,12 +109,9 @@ class Scorer:
             )
             checked = [finding for check in CHECKS for finding in check().on_result(draft, previous)]
         findings = dict.fromkeys([*job.contents.findings, *outcome.findings, *notes, *checked])
-        texts = [(str(finding), finding.is_note) for finding in findings if finding.code not in self.mute]
-        return replace(
-            draft,
-            warnings=tuple(text for text, is_note in texts if not is_note),
-            notes=tuple(text for text, is_note in texts if is_note),
-        )
+        heard = [finding for finding in findings if finding.code not in self.mute]
+        warnings = tuple(str(finding) for finding in heard if not finding.is_note)
+        return replace(draft, warnings=warnings, notes=tuple(str(finding) for finding in heard if finding.is_note))
 
 
 def episode_table(outcome: Outcome) -> TensorDictBase:

@@ -1,8 +1,6 @@
 """Those who follow a run besides its views: the logger, on_result, and the warnings of a script."""
 
-import inspect
-import warnings
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
@@ -10,9 +8,12 @@ from typing import Protocol
 import torch
 from tensordict import TensorDict, TensorDictBase
 
+from rleval_nb.errors import warn_caller
 from rleval_nb.findings import topic
 from rleval_nb.records import Evaluation, Event, Notice
 from rleval_nb.result import Result
+
+_NOTICE_REPEATS = 3  # enough to show that it goes on, without a warning at every tick
 
 _with_unheard: set["Warner"] = set()
 
@@ -38,26 +39,31 @@ class Warner:
 
     def __init__(self) -> None:
         self.unheard: deque[tuple[str, bool]] = deque()  # each with whether a dashboard makes it needless
-        self._topics: set[str] = set()
+        self._counts: Counter[str] = Counter()  # by topic
+
+    def _keep(self, text: str, is_in_result: bool) -> None:
+        self._counts[key := topic(text)] += 1
+        if self._counts[key] <= (1 if is_in_result else _NOTICE_REPEATS):
+            self.unheard.append((text, is_in_result))
+            _with_unheard.add(self)
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Notice):
-            self.unheard.append((str(event.finding), False))
+            self._keep(str(event.finding), is_in_result=False)
         elif isinstance(event, Evaluation):
-            self.unheard.extend([(text, True) for text in event.warnings if topic(text) not in self._topics])
-            self._topics.update(map(topic, event.warnings))
-        if self.unheard:
-            _with_unheard.add(self)
+            for key in [key for key in list(self._counts) if key.endswith("[evaluation-failed]")]:
+                del self._counts[key]  # after a result, a failure is news again
+            for text in event.warnings:
+                self._keep(text, is_in_result=True)
 
     def warn(self, has_dashboard: bool) -> None:
-        level, frame = 1, inspect.currentframe()
-        while frame is not None and frame.f_globals.get("__name__", "").startswith("rleval_nb."):
-            level, frame = level + 1, frame.f_back
         with suppress(IndexError):  # none is left, perhaps because another thread took it
             for text, is_shown in iter(self.unheard.popleft, None):
                 if not (is_shown and has_dashboard):
-                    warnings.warn(text, RuntimeWarning, stacklevel=level)
+                    warn_caller(text, RuntimeWarning)
         _with_unheard.discard(self)
+        if self.unheard:  # it came just now
+            _with_unheard.add(self)
 
 
 def warn_of_everything() -> None:

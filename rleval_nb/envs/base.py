@@ -1,6 +1,7 @@
 """The seam for envs."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, Self
@@ -70,17 +71,18 @@ class Specs:
 
 
 class EnvBatch(Protocol):
-    """Steps one kind of env, with a row for each episode. Its arrays have the shape (row, ...)::
+    """Steps one kind of env, which has a ``close()``. Arrays have the shape (row, ...), with a row for each episode::
 
     class Corridors(EnvBatch):
         specs = Specs(observations={"observation": True}, actions=[ActionSpec("action", (1,))])
         accepts = staticmethod(lambda env: isinstance(env, Corridor))
+        def look(self, **more): return ArrayBatch(observation=..., done=..., terminated=..., truncated=..., **more)
         def reset(self, seeds, live):
-            self.envs = self.instances.take(len(seeds))
-            return ArrayBatch(observation=..., done=...)
+            self.envs = [env.restart(seed) for env, seed in zip(self.instances.take(len(seeds)), seeds)]
+            return self.look()
         def step(self, batch, live):
-            outcome = ArrayBatch(observation=..., reward=..., done=..., terminated=..., truncated=...)
-            return Step(outcome, outcome)
+            reward = np.array([[env.move(action)] for env, action in zip(self.envs, batch.array("action"))])
+            return Step(self.look(reward=reward), self.look())
         def infos(self): return [env.info for env in self.envs]
     """
 
@@ -93,14 +95,18 @@ class EnvBatch(Protocol):
         self.instances = instances
 
     @staticmethod
+    @abstractmethod
     def accepts(env: object) -> bool: ...
 
+    @abstractmethod
     def reset(self, seeds: Sequence[int], live: np.ndarray) -> Batch:
         """Starts the live rows. There is a seed for each row, live or not."""
 
+    @abstractmethod
     def step(self, batch: Batch, live: np.ndarray) -> Step:
         """``batch`` is the last observation, with the agent's actions in it."""
 
+    @abstractmethod
     def infos(self) -> Infos:
         """Gymnasium's ``info`` for each row, from the last reset or step. It may be slow to fetch."""
 

@@ -1,5 +1,6 @@
 """What the kinds share that step raw Gymnasium envs, with their transforms in NumPy: the fast path."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -98,13 +99,13 @@ class GymBatch(EnvBatch):
         self._decode = _decoder(stack.base.action_spec)
         self._stack = stacks.unwrap(instances.first)
 
+    @abstractmethod
     def _reset(self, seeds: Sequence[int], live: np.ndarray) -> object:
         """The observations with rows first, inside the names of a Dict space if there is one."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _step(self, actions: Actions, live: np.ndarray) -> RawStep:
         """The observations, and each row's reward, terminated and truncated."""
-        raise NotImplementedError
 
     def _batch(self, observations: Any, terminated: Sequence[bool], truncated: Sequence[bool]) -> ArrayBatch:
         batch = ArrayBatch()

@@ -26,9 +26,8 @@ class GymCopies(GymBatch):
         super().__init__(instances)
         self._names = [column.name for column in self._columns if column.name is not None]
         # Only Gymnasium's own normalisers run in each env.
-        self._freezes = any(
-            kind_of(each.target) for each in self._stack.layers if not isinstance(each.target, Transform)
-        )
+        wrappers = [each.target for each in self._stack.layers if not isinstance(each.target, Transform)]
+        self._freezes = any(map(kind_of, wrappers))
         self._raw: dict[int, gym.Env[Any, Any]] = {}
 
     def _envs_for(self, rows: list[int]) -> list[gym.Env[Any, Any]]:

@@ -47,9 +47,8 @@ class Instances:
             env = self._source()
         self._guards_seeds = self.draws.undid_seeding  # watching is slow, so stop if nothing showed
         if not self._is_env(env):
-            raise EvaluationError(
-                f"The env factory returned a {type(env).__name__}. Return a TorchRL or a Gymnasium env."
-            )
+            cure = "Return a TorchRL or a Gymnasium env."
+            raise EvaluationError(f"The env factory returned a {type(env).__name__}. {cure}")
         if vmas.simulator_of(stacks.unwrap(env).base) and not self.draws.owns_process:
             vmas.shared_state()[: len(vmas_state)], self.built_vmas = vmas_state, True
         return env

@@ -1,15 +1,14 @@
 """Describes an evaluation env as plain data, wherever its layers live."""
 
-from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from typing import Any
 
 import gymnasium as gym
-from tensordict import unravel_key
 from torchrl import envs as rl
 
 from rleval_nb.adapters import stacks
+from rleval_nb.adapters.stacks import key_pairs, keys_of
 from rleval_nb.normalizers.registry import kind_of
 from rleval_nb.records import Key
 
@@ -51,20 +50,16 @@ class Layout:
         return " > ".join([self.name, *(layer.name for layer in self.layers if layer.name not in _UNLISTED)])
 
 
-def _keys(keys: Sequence[Key] | None) -> tuple[Key, ...]:
-    return tuple(unravel_key(key) for key in keys or ())
-
-
 def _moves(transform: rl.Transform) -> dict[Key, tuple[Key, int | None]]:
     if isinstance(transform, rl.RenameTransform):
-        return {a: (b, None) for a, b in zip(_keys(transform.in_keys), _keys(transform.out_keys), strict=True)}
+        return {a: (b, None) for a, b in key_pairs(transform)}
     moves: dict[Key, tuple[Key, int | None]] = {}
     if isinstance(transform, rl.CatTensors) and transform.dim == -1:
         spec, offset = transform.parent.observation_spec, 0
-        for key in _keys(transform.in_keys):
+        for key in keys_of(transform.in_keys):
             if key not in spec.keys(True) or spec[key].ndim == spec.ndim:
                 break
-            moves[key] = (unravel_key(transform.out_keys[0]), offset)
+            moves[key] = (keys_of(transform.out_keys)[0], offset)
             offset += spec[key].shape[-1]
     return moves
 
@@ -90,8 +85,8 @@ def _describe_layer(layer: stacks.Layer) -> LayerInfo:
     if isinstance(target, rl.StepCounter):
         return info(role="carrier", cap=target.max_steps if target.update_done else None)
     role = next((role for role, types in _ROLES.items() if isinstance(target, types)), "other")
-    in_keys, out_keys, resets = _keys(target.in_keys), _keys(target.out_keys), isinstance(target, rl.AutoResetTransform)
-    return info(role=role, in_keys=in_keys, out_keys=out_keys, moves=_moves(target), resets_itself=resets)
+    info = partial(info, in_keys=keys_of(target.in_keys), out_keys=keys_of(target.out_keys), moves=_moves(target))
+    return info(role=role, resets_itself=isinstance(target, rl.AutoResetTransform))
 
 
 def _core_name(core: object) -> str:
@@ -109,7 +104,8 @@ def describe(env: Any, path: str = "env") -> Layout:
     stacks.start_workers(stack)
     for layer in stack.layers:
         if isinstance(layer.target, rl.ObservationNorm) and not layer.target.initialized:
-            stacks.replace_value_maps(layer.target, lambda x: x, lambda x: x)  # or reading the specs would raise
+            for name in ("_apply_transform", "_inv_apply_transform"):  # or reading the specs would raise
+                stacks.override(layer.target, name, lambda values: values)
     if stack.base is not None:
         env.output_spec  # noqa: B018  (transforms work out their keys when the specs are first read)
     layers = tuple(_describe_layer(layer) for layer in stack.layers)

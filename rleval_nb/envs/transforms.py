@@ -11,6 +11,7 @@ from tensordict import unravel_key
 from torchrl import envs as rl
 
 from rleval_nb.adapters import stacks
+from rleval_nb.adapters.stacks import key_pairs
 from rleval_nb.adapters.torch_internals import as_array
 from rleval_nb.envs.base import Unsupported
 from rleval_nb.envs.batch import ArrayBatch
@@ -20,25 +21,19 @@ from rleval_nb.normalizers.registry import kind_of
 from rleval_nb.records import Key
 
 Function = Callable[[np.ndarray], np.ndarray]
+Forward = Callable[[ArrayBatch | None, ArrayBatch], None]  # gets the last batch, or None at a reset, and the new one
 
 _MAX_TILED = 10_000
 _DTYPES = {getattr(torch, n): np.dtype(n) for n in ("float16", "float32", "float64", "int32", "int64", "uint8", "bool")}
 
 
 class Operation(NamedTuple):
-    forward: Callable[
-        [ArrayBatch | None, ArrayBatch], None
-    ]  # gets the policy's last batch, or None at a reset, and the new one
+    forward: Forward
     inverse: Callable[[ArrayBatch], None] | None = None
 
 
-def _pairs(sources: Sequence[Key] | None, targets: Sequence[Key] | None) -> list[tuple[Key, Key]]:
-    return [(unravel_key(a), unravel_key(b)) for a, b in zip(sources or (), targets or (), strict=True)]
-
-
 def _mapping(transform: rl.Transform, forward: Function, inverse: Function | None = None) -> Operation:
-    outputs = _pairs(transform.in_keys, transform.out_keys)
-    inputs = _pairs(transform.out_keys_inv, transform.in_keys_inv)
+    outputs, inputs = key_pairs(transform), key_pairs(transform, inverse=True)
 
     def apply(previous: ArrayBatch | None, batch: ArrayBatch) -> None:
         for key, out_key in outputs:
@@ -72,7 +67,7 @@ def _normalizer(transform: rl.Transform, affines: Mapping[Key, Affine]) -> Opera
         affine = own or next(iter(affines.values()))
         return _mapping(transform, _tiled(affine), affine.inverse())
     tiled = {key: _tiled(affine) for key, affine in affines.items()}
-    maps = [(key, out_key, tiled.get(key)) for key, out_key in _pairs(transform.in_keys, transform.out_keys)]
+    maps = [(key, out_key, tiled.get(key)) for key, out_key in key_pairs(transform)]
 
     def apply(previous: ArrayBatch | None, batch: ArrayBatch) -> None:
         for key, out_key, affine in maps:
@@ -98,7 +93,7 @@ def _reward_scaling(transform: rl.Transform) -> Operation:
 
 
 def _reward_sum(transform: rl.Transform) -> Operation:
-    pairs = _pairs(transform.in_keys, transform.out_keys)
+    pairs = key_pairs(transform)
 
     def apply(previous: ArrayBatch | None, batch: ArrayBatch) -> None:
         for key, out_key in pairs:
@@ -154,7 +149,10 @@ def _rename(transform: rl.Transform) -> Operation:
             if old in batch:
                 batch[new] = batch[old] if transform.create_copy else batch.pop(old)
 
-    forward, back = _pairs(transform.in_keys, transform.out_keys), _pairs(transform.out_keys_inv, transform.in_keys_inv)
+    forward, back = (
+        key_pairs(transform),
+        key_pairs(transform, inverse=True),
+    )
     return Operation(lambda _, batch: move(forward, batch), partial(move, back))
 
 
@@ -233,7 +231,7 @@ class Transforms:
 
     def __init__(self, layers: Sequence[stacks.Layer], frozen: Frozen) -> None:
         self.tapped: dict[Key, np.ndarray] = {}
-        self._forwards: list[Callable[[ArrayBatch | None, ArrayBatch], None]] = []
+        self._forwards: list[Forward] = []
         self._inverses: list[Callable[[ArrayBatch], None]] = []
         for layer in layers:
             target, affines = layer.target, frozen.affines.get(layer.model_id, {})

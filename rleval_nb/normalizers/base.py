@@ -1,5 +1,6 @@
 """The seam for normalisers: how a kind keeps its statistics, and what it does with them."""
 
+from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
@@ -43,7 +44,7 @@ class Affine:
 
 
 class NormalizerKind(Protocol[T]):
-    """One kind of transform or wrapper ``T``. The members up to ``affine`` are required::
+    """One kind of transform or wrapper ``T``. ``keys`` pairs each key that it reads with the one that it writes::
 
     class CentringKind(NormalizerKind[Centring]):
         name, types = "Centring", (Centring,)
@@ -57,10 +58,15 @@ class NormalizerKind(Protocol[T]):
     name: str  # stored with each snapshot, so it never changes
     types: tuple[type, ...]
 
+    @abstractmethod
     def keys(self, target: T) -> list[tuple[Key, Key]]: ...
+    @abstractmethod
     def read(self, target: T) -> dict[Key, Raw]: ...
+    @abstractmethod
     def freeze(self, target: T) -> None: ...
+    @abstractmethod
     def write(self, target: T, raws: Mapping[Key, Raw], config: Config) -> None: ...
+    @abstractmethod
     def affine(self, raw: Raw, config: Config) -> Affine: ...
 
     is_running: bool = True  # False for constants
@@ -102,8 +108,8 @@ class NormalizerKind(Protocol[T]):
         return {field: np.asarray(values.mean(axis=0), values.dtype) for field, values in stacked.items()}
 
     def can_substitute(self, target: T) -> bool:
-        """Whether ``substitute`` does all that it does. Otherwise it is written to, and runs itself."""
-        return False
+        """Whether ``substitute`` does all that it does. A subclass may do more: it is written to, and runs itself."""
+        return type(target) in self.types and type(self).substitute is not NormalizerKind.substitute
 
     def substitute(self, target: T, affines: Mapping[Key, Affine]) -> None:
         """Makes this one object apply ``affines``, which may change later, and pass other keys through."""

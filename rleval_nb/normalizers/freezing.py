@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from tensordict import TensorDictBase
@@ -85,10 +84,17 @@ def _freeze_layer(layer: stacks.Layer, frozen: Frozen) -> bool:
     return new
 
 
-def _remember(tapped: dict[Key, torch.Tensor], keys: Sequence[Key], output: TensorDictBase) -> None:
-    for key in keys:
-        if (reward := output.get(key, None)) is not None:  # some transforms step at a reset too
-            tapped[key] = reward.clone()
+def _tap(transform: object, keys: Sequence[Key]) -> None:
+    """Keeps these entries of each step's output, as they are just before the transform gets them."""
+    tapped, new = stacks.attached(transform, "_rleval_tapped")
+    step = vars(transform).get("_rleval_step") or stacks.original(transform, "_step")
+
+    def tapping_step(tensordict: TensorDictBase, output: TensorDictBase) -> object:
+        tapped.update({key: output[key].clone() for key in keys if key in output})  # a reset has no reward
+        return step(tensordict, output)
+
+    if new:
+        stacks.override(transform, "_step", tapping_step)
 
 
 def install(env: object, path: str, frozen: Frozen) -> set[str]:
@@ -98,9 +104,7 @@ def install(env: object, path: str, frozen: Frozen) -> set[str]:
     for layer in stack.layers:
         changed |= _freeze_layer(layer, frozen)
         if keys := [key for key, model_id in frozen.taps.items() if model_id == layer.model_id]:
-            tapped, new = stacks.attached(layer.target, "_rleval_tapped")
-            if new:
-                stacks.before_step(layer.target, partial(_remember, tapped, keys))
+            _tap(layer.target, keys)
     if changed:
         stacks.forget_parents(stack)
     loaded = _load_states(stack.layers, frozen.states)

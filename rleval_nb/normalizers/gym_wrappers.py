@@ -19,9 +19,6 @@ class _WrapperKind(NormalizerKind[Wrapper]):
     def keys(self, target: Wrapper) -> list[tuple[Key, Key]]:
         return [(self.key, self.key)]
 
-    def can_substitute(self, target: Wrapper) -> bool:
-        return type(target) in self.types  # a subclass may do more
-
     def config(self, target: Wrapper) -> Config:
         return {"eps": float(target.epsilon)}
 

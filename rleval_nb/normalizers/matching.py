@@ -9,7 +9,7 @@ import numpy as np
 from rleval_nb.adapters.weights import Weights
 from rleval_nb.errors import EvaluationError
 from rleval_nb.normalizers.registry import kind_named
-from rleval_nb.normalizers.statistics import Statistics, pool_leading
+from rleval_nb.normalizers.statistics import Statistics, pool_leading, read_env
 from rleval_nb.records import Finding, is_reward, key_label
 
 # An EnvCreator resets and steps its env once, which is not training.
@@ -75,10 +75,8 @@ def _own(slot: Statistics, has_training: bool, unreached: str | None, match: Mat
     if slot.count is not None and slot.count <= _INCIDENTAL_SAMPLES:
         reason = "Pass train_env=, the training env or collector,"
         if unreached:
-            reason = (
-                f"The workers of train_env cannot be reached: {unreached}. "
-                "Create the evaluator before they collect and evaluate before they close,"
-            )
+            reason = f"The workers of train_env cannot be reached: {unreached}. "
+            reason += "Create the evaluator before they collect and evaluate before they close,"
         elif has_training:
             reason = "No normaliser of train_env matches it without guessing. Give both the same keys,"
         raise EvaluationError(f"The evaluation env's {slot.label} has no statistics. {reason} or pass {_cure(slot)}.")
@@ -134,13 +132,10 @@ def _check_finite(statistics: Statistics) -> None:
 
 
 def match_statistics(
-    slots: Sequence[Statistics],
-    offers: Sequence[Statistics],
-    states: Mapping[str, Weights],
-    has_training: bool = False,
-    unreached: str | None = None,
+    env: object, offers: Sequence[Statistics], states: Mapping[str, Weights], has_training: bool, unreached: str | None
 ) -> Match:
-    """``slots`` are the env's normalisers as they are. ``states`` are state dicts, by model id."""
+    """``states`` are state dicts, by model id."""
+    slots = read_env(env, "env", "evaluation env").statistics  # the env's normalisers as they are
     match = Match()
     addressed = [offer for offer in offers if offer.addressed]
     training = [offer for offer in offers if not offer.addressed]

@@ -36,6 +36,5 @@ class ObservationNormKind(TransformKind):
 
     def substitute(self, target: ObservationNorm, affines: Mapping[Key, Affine]) -> None:
         key = self.keys(target)[0][0]
-        stacks.replace_value_maps(
-            target, lambda x: affines[key].on_tensor(x), lambda x: affines[key].inverse().on_tensor(x)
-        )
+        stacks.override(target, "_apply_transform", lambda values: affines[key].on_tensor(values))
+        stacks.override(target, "_inv_apply_transform", lambda values: affines[key].inverse().on_tensor(values))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from tensordict import TensorDictBase, unravel_key
+from tensordict import TensorDictBase
 from torchrl.envs import EnvBase, Transform
 
 from rleval_nb.adapters import stacks
@@ -39,7 +39,7 @@ def env_of(transform: Transform) -> EnvBase | None:
 
 class TransformKind(NormalizerKind[Transform]):
     def keys(self, target: Transform) -> list[tuple[Key, Key]]:
-        return [(unravel_key(a), unravel_key(b)) for a, b in zip(target.in_keys, target.out_keys, strict=False)]
+        return stacks.key_pairs(target)
 
     def config(self, target: Transform) -> Config:
         return {"decay": float(target.decay), "eps": float(target.eps)} if self.is_running else {}
@@ -51,9 +51,6 @@ class TransformKind(NormalizerKind[Transform]):
         if self.is_running:
             target.freeze()
 
-    def can_substitute(self, target: Transform) -> bool:
-        return type(target) in self.types  # a subclass may do more
-
     def substitute(self, target: Transform, affines: Mapping[Key, Affine]) -> None:
         pairs = self.keys(target)
 
@@ -63,4 +60,6 @@ class TransformKind(NormalizerKind[Transform]):
                     output.set(out_key, affines[key].on_tensor(value) if key in affines else value)
             return output
 
-        stacks.replace_processing(target, process)
+        for name in ("_step", "_rleval_step", "_reset"):
+            stacks.override(target, name, lambda _, output: process(output))
+        stacks.override(target, "_call", process)

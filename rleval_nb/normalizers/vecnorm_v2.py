@@ -28,9 +28,7 @@ class VecNormV2Kind(TransformKind):
             if target._loc is None:
                 return {}
             stores = {"loc": target._loc, "var": target._var, "count": target._count}
-            return {
-                key: {field: copied(store.get(key)) for field, store in stores.items()} for key, _ in self.keys(target)
-            }
+            return {key: {name: copied(each.get(key)) for name, each in stores.items()} for key, _ in self.keys(target)}
 
     def from_state(self, state: Mapping[str, object], key: Key) -> Raw | None:
         return picked(state, {f: VecNormV2.SEP.join((f, *key_parts(key))) for f in ("loc", "var", "count")})

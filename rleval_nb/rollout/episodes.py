@@ -1,6 +1,6 @@
 """The episode loop, which every kind of agent and env and every back end shares."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Protocol
@@ -69,6 +69,7 @@ class EnvironmentLoop:
     envs: EnvBatch
     rules: Rules
     draws: Draws
+    check_cancelled: Callable[[], None]
     observers: Sequence[Observer]
     seed: int
     seeds_each_row: bool  # otherwise the env takes the first row's seed for all
@@ -103,7 +104,7 @@ class EnvironmentLoop:
             for observer in observers:
                 observer.on_observation(batch, live)
             for step_number in count():
-                envs.instances.check_cancelled()
+                self.check_cancelled()
                 draws.stream = agent_stream
                 self._act(batch, live)
                 for observer in observers:

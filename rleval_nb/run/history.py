@@ -93,6 +93,14 @@ class History:
         current = (order for settings, order in self._rankings if all(settings.get(k) == v for k, v in declared))
         return next((self.by_id[order[0][1]] for order in current), None)
 
+    @property
+    def last_settled(self) -> Evaluation | None:
+        """The latest, but for clicks at its step: a click bears the last step given, and may be ahead of that."""
+        if (latest := self.latest) is None:
+            return None
+        curve = (e for e in reversed(self.evaluations) if e.confirms is None and e.segment == latest.segment)
+        return next((e for e in curve if e.step < latest.step or e.provenance.get("request") != "click"), None)
+
     def segment_for(self, step: int, settings: Mapping[str, object]) -> int:
         """A curve breaks where the steps start over or the settings change."""
         if (latest := self.latest) is None:

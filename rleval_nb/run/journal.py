@@ -46,8 +46,8 @@ class Journal:
         self.folder = store and store.folder
         self.mute = mute
         self.status = Status()
-        self.notices: deque[Notice] = deque(maxlen=5)  # the latest, for a view that opens later
-        self.problem: Notice | None = None  # why events are in memory only
+        self._reported: deque[Notice] = deque(maxlen=5)
+        self._problem: Notice | None = None  # why events are in memory only
         self._told: Notice | None = None
         self._subscribers: dict[Callable[[Event], object], str] = {}
         self._store = store
@@ -93,11 +93,19 @@ class Journal:
     def is_reader(self) -> bool:
         return self._keep_best is None
 
+    @property
+    def notices(self) -> list[Notice]:
+        """The trouble to keep in view: the latest reports, and any that the folder still has."""
+        return [each for each in (*self._reported.copy(), self._problem) if each and each.finding.code not in self.mute]
+
     def subscribe(self, subscriber: Callable[[Event], object], name: str) -> None:
-        """Gives ``subscriber`` each later event, on the thread that caused it. What it raises becomes a notice."""
-        self._subscribers[subscriber] = name
-        if self.problem is not None:
-            subscriber(self.problem)
+        """Gives ``subscriber`` the notices, and each later event on the thread that caused it. It may raise.
+
+        The newest subscriber is told first, so the user's slow callback does not hold up a view.
+        """
+        self._subscribers = {subscriber: name, **self._subscribers}
+        for notice in self.notices:
+            subscriber(notice)
 
     def unsubscribe(self, subscriber: Callable[[Event], object]) -> None:
         self._subscribers.pop(subscriber, None)
@@ -111,21 +119,19 @@ class Journal:
         for subscriber, name in self._subscribers.copy().items():
             try:
                 subscriber(event)
-            except (Exception, SystemExit) as error:
+            except BaseException as error:
+                if not isinstance(error, Exception) and threading.current_thread() is threading.main_thread():
+                    raise  # an interrupt
                 kept = f" The result at step {event.step:,} is kept." if isinstance(event, Evaluation) else ""
-                self._report_error("callback-failed", f"{name} raised {message_of(error)}.{kept}", error)
+                finding = Finding("callback-failed", f"{name} raised {message_of(error)}.{kept}")
+                self.report(finding, traceback_of(error), once=not kept)
 
-    def report(self, finding: Finding, traceback: str = "") -> None:
-        """Where trouble ends that no caller is waiting to catch: on the dashboard, and in a warning."""
-        notice = Notice(finding, traceback)
-        if finding.code not in self.mute and notice not in self.notices.copy():
-            self.notices.append(notice)
-        self.publish(notice)
-
-    def _report_error(self, code: str, text: str, error: BaseException) -> None:
-        # Only once, because telling a broken view would break it again.
-        if code not in self.mute and all(notice.finding.text != text for notice in self.notices.copy()):
-            self.report(Finding(code, text), traceback_of(error))
+    def report(self, finding: Finding, traceback: str = "", once: bool = False) -> None:
+        """Where trouble ends that no caller is waiting to catch. ``once`` keeps a broken view from breaking anew."""
+        if is_new := all(each.finding != finding for each in self._reported.copy()):
+            self._reported.append(Notice(finding, traceback))
+        if is_new or not once:
+            self.publish(Notice(finding, traceback))
 
     @contextmanager
     def reporting(self, work: str) -> Iterator[None]:
@@ -133,7 +139,8 @@ class Journal:
         try:
             yield
         except Exception as error:
-            self._report_error("background-error", f"{work} raised {message_of(error)}.", error)
+            finding = Finding("background-error", f"{work} raised {message_of(error)}.")
+            self.report(finding, traceback_of(error), once=True)
 
     def _detach(self, reason: str) -> None:
         with self._lock:
@@ -142,7 +149,7 @@ class Journal:
             unsaved = [event.id for event in self._unsaved if isinstance(event, Evaluation)]
             self._snapshots.foreign_from = min(unsaved, default=self.history.next_id)
             self._store, self._unsaved = None, []
-            self.problem = Notice(Finding("store-failed", f"New results are kept in memory only: {reason}."))
+            self._problem = Notice(Finding("store-failed", f"New results are kept in memory only: {reason}."))
 
     def _catch_up(self) -> list[StoredEvent]:
         assert self._store is not None
@@ -169,7 +176,7 @@ class Journal:
             if self._store is not None and not self._store.exists:
                 self._store.unlock()  # so that the next attempt creates it
             cure = "Results are kept in memory, and are stored as soon as that works again."
-            self.problem = Notice(Finding("store-failed", f"Could not write to {self.folder} ({error}). {cure}"))
+            self._problem = Notice(Finding("store-failed", f"Could not write to {self.folder} ({error}). {cure}"))
 
     def _save(self) -> None:
         if self._store is not None and self._store.is_locked:
@@ -180,7 +187,7 @@ class Journal:
             finally:
                 self._store.append(self._unsaved)
                 self._unsaved = []
-            self.problem = None
+            self._problem = None
 
     def _record(self, event: StoredEvent) -> None:
         if self._store is not None:
@@ -190,7 +197,7 @@ class Journal:
 
     def _announce(self, event: StoredEvent) -> None:
         self.publish(event)
-        told, self._told = self._told, self.problem
+        told, self._told = self._told, self._problem
         if self._told is not None and self._told != told:
             self.publish(self._told)
 
@@ -223,7 +230,7 @@ class Journal:
             evaluation = replace(draft, id=history.next_id, segment=segment)
             self._record(evaluation)
             with self.reporting("Deleting an old snapshot"):
-                self._snapshots.keep_only(history.kept_ids(self._keep_best), on_disk=self.problem is None)
+                self._snapshots.keep_only(history.kept_ids(self._keep_best), on_disk=self._problem is None)
         self._announce(evaluation)
         return evaluation
 
@@ -241,13 +248,15 @@ class Journal:
             raise StoreError("A run from load_run is read-only. Pin through an Evaluator with this run_dir.")
         with self._lock:
             self.snapshot(evaluation)
-            self.add(Pin(evaluation.confirms or evaluation.id))
+            self._try(self._become_writer)
+            self._record(pin := Pin(evaluation.confirms or evaluation.id))
+        self._announce(pin)
 
     def release(self) -> None:
         """Lets another process write. The next event takes the lock again."""
         with self._lock:
             if self._store is not None:
-                if self.problem:
+                if self._problem:
                     self._try(self._become_writer)
                     self._try(self._save)
                 self._store.unlock()

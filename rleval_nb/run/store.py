@@ -74,18 +74,15 @@ class Store:
         return connection
 
     def _check_format(self, connection: sqlite3.Connection) -> None:
-        (application,), (version,) = (
-            connection.execute(f"PRAGMA {name}").fetchone() for name in ("application_id", "user_version")
-        )
+        (application,) = connection.execute("PRAGMA application_id").fetchone()
+        (version,) = connection.execute("PRAGMA user_version").fetchone()
         if connection.execute("PRAGMA page_count").fetchone() == (0,):
             raise self._damaged("the database is empty")
         if application != APPLICATION_ID:
             raise self._foreign("it is another program's database")
         if version > FORMAT_VERSION:
-            raise StoreError(
-                f"{self.folder} has the newer format {version}, and this version reads up to {FORMAT_VERSION}. "
-                "Upgrade rleval_nb."
-            )
+            newer = f"the newer format {version}, and this version reads up to {FORMAT_VERSION}"
+            raise StoreError(f"{self.folder} has {newer}. Upgrade rleval_nb.")
         if connection.execute("SELECT type, name FROM sqlite_master").fetchall() != [("table", "events")]:
             raise self._damaged("its tables are not the expected ones")
 
@@ -93,9 +90,8 @@ class Store:
         return StoreError(f"{self.folder / DATABASE} is foreign, not an rleval_nb run: {reason}. Use another folder.")
 
     def _damaged(self, reason: object) -> StoreError:
-        return StoreError(
-            f"The run in {self.folder} is damaged: {reason}. Restore it from a backup, or use another folder."
-        )
+        cure = "Restore it from a backup, or use another folder."
+        return StoreError(f"The run in {self.folder} is damaged: {reason}. {cure}")
 
     def read_new(self) -> list[StoredEvent]:
         """The events that were stored since the last call."""

@@ -1,8 +1,8 @@
 """Snapshots as safetensors: arrays as tensors, and the structure around them as JSON metadata."""
 
 import json
+from collections.abc import Set
 from dataclasses import fields
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from rleval_nb.adapters.weights import Weights
-from rleval_nb.errors import EvaluationError, StoreError, message_of
+from rleval_nb.errors import EvaluationError, StoreError, message_of, warn_caller
 from rleval_nb.normalizers.statistics import Statistics
 from rleval_nb.records import Finding
 from rleval_nb.snapshot.snapshot import Contents, Snapshot
@@ -78,10 +78,8 @@ def to_bytes(snapshot: Snapshot) -> tuple[bytes, list[Finding]]:
         "findings": [{"text": str(finding), "quiet": finding.is_note} for finding in contents.findings],
         "left_out": encoder.left_out,
     }
-    text = (
-        f"The extra state of {', '.join(encoder.left_out)} is neither tensors nor JSON, so it stays in memory "
-        "and the stored snapshot lacks it."
-    )
+    text = f"The extra state of {', '.join(encoder.left_out)} is neither tensors nor JSON, so it stays in memory "
+    text += "and the stored snapshot lacks it."
     content = safetensors.torch.save(encoder.tensors, {_METADATA: json.dumps(structure)})
     return content, [Finding("unstored-state", text)] if encoder.left_out else []
 
@@ -105,10 +103,12 @@ def _decode_weights(structure: dict[str, Any], file: safetensors.safe_open) -> W
     return Weights(_decode(structure["tensors"], file), extra_state, _decode(structure["attributes"], file))
 
 
-def read(path: Path) -> tuple[Snapshot, list[str]]:
-    """The snapshot, and the extra state that its file lacks."""
+def opened(kept: object, mute: Set[str]) -> Snapshot:
+    """What a run has kept: a snapshot, or the path of its file. Warns of extra state that the file lacks."""
+    if isinstance(kept, Snapshot):
+        return kept
     try:
-        with safetensors.safe_open(path, "pt") as file:
+        with safetensors.safe_open(path := str(kept), "pt") as file:
             structure = json.loads(file.metadata()[_METADATA])
             contents = Contents(
                 policy=structure["policy"] and _decode_weights(structure["policy"], file),
@@ -117,13 +117,12 @@ def read(path: Path) -> tuple[Snapshot, list[str]]:
                 sources=structure["sources"],
                 findings=tuple(Finding.parse(each["text"], each["quiet"]) for each in structure["findings"]),
             )
-            return Snapshot(contents, structure["step"]), list(structure["left_out"])
+            snapshot, left_out = Snapshot(contents, structure["step"]), ", ".join(structure["left_out"])
     except FileNotFoundError:  # the writer has just deleted it
         raise EvaluationError(f"The snapshot {path} was not kept. Raise keep_best, or pin results in time.") from None
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError, AttributeError) as error:
         raise StoreError(f"The snapshot {path} is damaged ({message_of(error)}). Restore it from a backup.") from error
-
-
-def opened(kept: object) -> Snapshot:
-    """What a run has kept: a snapshot, or the path of its file."""
-    return kept if isinstance(kept, Snapshot) else read(Path(str(kept)))[0]
+    if left_out and "unstored-state" not in mute:
+        text = f"This stored snapshot lacks the extra state of {left_out}."
+        warn_caller(str(Finding("unstored-state", text)), UserWarning)
+    return snapshot

@@ -44,10 +44,8 @@ class SafePoints:
 
     def start(self) -> None:
         if not self._handles:
-            self._handles = [
-                register_optimizer_step_pre_hook(self._before),
-                register_optimizer_step_post_hook(self._after),
-            ]
+            self._handles.append(register_optimizer_step_pre_hook(self._before))
+            self._handles.append(register_optimizer_step_post_hook(self._after))
 
     def stop(self) -> None:
         while self._handles:

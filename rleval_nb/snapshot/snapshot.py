@@ -11,7 +11,7 @@ from rleval_nb.agents.registry import kind_of
 from rleval_nb.errors import EvaluationError
 from rleval_nb.normalizers.freezing import write_env
 from rleval_nb.normalizers.matching import match_statistics
-from rleval_nb.normalizers.statistics import Statistics, TrainingStatistics, by_model, read_env
+from rleval_nb.normalizers.statistics import Statistics, TrainingStatistics, by_model
 from rleval_nb.records import Finding
 
 
@@ -65,8 +65,7 @@ class Snapshot:
         if env is not None:
             env = TrainingStatistics(env).env
             stacks.start_workers(stacks.unwrap(env))
-            slots = read_env(env, "env", "evaluation env").statistics
-            match = match_statistics(slots, contents.statistics, contents.states, bool(contents.statistics))
+            match = match_statistics(env, contents.statistics, contents.states, bool(contents.statistics), None)
             write_env(env, "env", by_model(match.applied), contents.states, freeze)
         if kind is not None and weights is not None:
             kind.load(weights, policy)

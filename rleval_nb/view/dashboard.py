@@ -82,7 +82,7 @@ class Dashboard(anywidget.AnyWidget):
         self._number = 0
         self._status: dict[str, object] = {}
         self._seen: deque[str] = deque(maxlen=10_000)
-        self._chores: deque[Callable[[], None]] = deque()  # for the dashboard's own thread
+        self._chores: deque[tuple[Row, BaseException | None]] = deque()  # commands to obey, or to say have failed
         self._throttle = Throttle(self._work, _FOLLOW_SECONDS / 4 if journal.is_reader else _UPDATE_SECONDS)
         self._next_refresh = 0.0
         self.is_shown = False  # whether a page has drawn it
@@ -114,13 +114,12 @@ class Dashboard(anywidget.AnyWidget):
     def _current_status(self) -> dict[str, object]:
         commands, journal, now = self._commands(), self._journal, self._journal.status
         oldest_click = next(iter(commands.clicks.copy()), None) if commands else None
-        notices = [each for each in (*journal.notices.copy(), journal.problem) if each]
         status: dict[str, object] = {
             "state": "following" if journal.is_reader else "ended" if commands is None else now.activity,
             "canEvaluate": commands is not None,
             "queued": now.waiting,
             "clickWaits": oldest_click is not None and time.monotonic() - oldest_click > _WAITING_SECONDS,
-            "notices": [{"message": str(each.finding), "traceback": each.traceback} for each in notices],
+            "notices": [{"message": str(each.finding), "traceback": each.traceback} for each in journal.notices],
             "received": list(self._seen)[-8:],
         }
         if now.total and commands is not None:
@@ -156,14 +155,8 @@ class Dashboard(anywidget.AnyWidget):
             elif commands is not None and name == "cancel":
                 commands.cancel()
             else:
-                self._chores.append(partial(self._answer, command))
+                self._chores.append((command, None))
         self._throttle.wake()
-
-    def _answer(self, command: Row) -> None:
-        try:
-            self._obey(command)
-        except Exception as error:
-            self._reply_with_error(command, error)
 
     def _obey(self, command: Row) -> None:
         name, commands, history = command["rleval_command"], self._commands(), self._journal.history
@@ -189,10 +182,15 @@ class Dashboard(anywidget.AnyWidget):
         """One that worked arrives with the run's events."""
         error = EvaluationError("It was cancelled.") if future.cancelled() else future.exception()
         if error is not None:
-            self._chores.append(partial(self._reply_with_error, command, error))
+            self._chores.append((command, error))
             self._throttle.wake()
 
-    def _reply_with_error(self, command: Row, error: BaseException) -> None:
+    def _answer(self, command: Row, error: BaseException | None) -> None:
+        if error is None:
+            try:
+                return self._obey(command)
+            except Exception as raised:
+                error = raised
         expected = isinstance(error, EvaluationError | StoreError | ImportError)
         message, trace = (str(error), "") if expected else (message_of(error), traceback_of(error))
         self.send({"reply": command.get("id"), "kind": "error", "message": message, "traceback": trace})
@@ -203,7 +201,7 @@ class Dashboard(anywidget.AnyWidget):
         commands = self._commands()
         with self._journal.reporting("The dashboard"):
             while self._chores:
-                self._chores.popleft()()
+                self._answer(*self._chores.popleft())
             if commands is not None and commands.clicks:
                 commands.serve_clicks_aside()
             if self._journal.is_reader and time.monotonic() >= self._next_refresh:

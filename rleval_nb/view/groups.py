@@ -48,11 +48,9 @@ def figure(groups: dict[str, list[History]]) -> Figure:
         for number, run in enumerate(runs, 1):
             shown = thinned(run, _MAX_POINTS)
             style = {"color": translucent(colour, 0.55), "width": 1} if has_band else {"color": colour, "width": 2}
-            points = {"x": [each.step for each in shown], "y": [each.mean for each in shown]}
+            points = {"x": [each.step for each in shown], "y": [each.mean for each in shown], **shared}
             label = f"{name}, run {number}" if len(runs) > 1 else name
-            traces.append(
-                line(label, colour, line=style, marker={"size": 3}, showlegend=not has_band, **points, **shared)
-            )
+            traces.append(line(label, colour, line=style, marker={"size": 3}, showlegend=not has_band, **points))
         if has_band:
             low, high = zip(*(stats.t_interval(column) or () for column in values.T), strict=True)
             outline = {"x": [*steps.tolist(), *steps[::-1].tolist()], "y": [*high, *low[::-1]]}

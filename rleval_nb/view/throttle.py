@@ -35,7 +35,6 @@ class Throttle:
     def drain(self) -> None:
         """Finishes what is due without pausing, and waits for the thread to end."""
         self._stopping.set()
-        if (thread := self._thread) not in (None, threading.current_thread()):
-            assert thread is not None
+        if (thread := self._thread) and thread is not threading.current_thread():
             thread.join(timeout=5)
         self._stopping.clear()

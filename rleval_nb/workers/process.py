@@ -116,6 +116,6 @@ class ProcessTransport:
         return [(link, link.read()) for link in links if link.connection in readable or not link.is_alive]
 
     def close(self) -> None:
-        if self._sender is not None:
-            self._sender.close()
-            self._sender = None
+        sender, self._sender = self._sender, None
+        if sender is not None:
+            sender.close()

@@ -58,7 +58,9 @@ class Remote:
             torch.set_default_dtype(getattr(torch, self._startup.default_dtype))
             runner, unpack = Runner(pickle.loads(self._startup.config), owns_process=True), connect()
         except Exception as error:
-            return self._emit(("failed", f"The worker could not start: {message_of(error)}", traceback_of(error)))
+            self._emit(("failed", f"The worker could not start: {message_of(error)}", traceback_of(error)))
+            self._inbox.get()  # one that exited would be replaced, with its message unread
+            return
         self._emit(("ready",))
 
         def play(number: int, parcel: bytes, share: tuple[int, int]) -> None:

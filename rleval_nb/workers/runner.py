@@ -11,7 +11,7 @@ from rleval_nb.adapters.isolation import Draws, Stream
 from rleval_nb.agents import registry as agents
 from rleval_nb.agents.base import Context
 from rleval_nb.agents.copying import from_factory
-from rleval_nb.checks.base import Check, Setup
+from rleval_nb.checks.base import Check
 from rleval_nb.checks.registry import CHECKS
 from rleval_nb.envs.instances import Instances
 from rleval_nb.envs.layout import describe
@@ -20,12 +20,11 @@ from rleval_nb.envs.rewards import plan_rewards
 from rleval_nb.errors import Cancelled, EvaluationError, message_of
 from rleval_nb.normalizers.freezing import Frozen
 from rleval_nb.normalizers.matching import Match, match_statistics
-from rleval_nb.normalizers.statistics import by_model, read_env
+from rleval_nb.normalizers.statistics import by_model
 from rleval_nb.records import Finding
 from rleval_nb.rollout import inputs
-from rleval_nb.rollout.episodes import EnvironmentLoop
 from rleval_nb.rollout.job import Job, OnEpisode, Outcome, WorkerConfig
-from rleval_nb.rollout.rules import Rules
+from rleval_nb.rollout.setup import Setup
 from rleval_nb.rollout.transitions import Transitions
 from rleval_nb.rollout.video import Camera
 
@@ -101,10 +100,9 @@ class Runner:
         return setup
 
     def _freeze(self, setup: Setup, job: Job) -> Match:
-        contents = job.contents
-        slots = read_env(self._instances.first, "env", "evaluation env").statistics
+        contents, env = job.contents, self._instances.first
         has_training = contents.sources.get("statistics") == "train_env"
-        match = match_statistics(slots, contents.statistics, contents.states, has_training, contents.unreached)
+        match = match_statistics(env, contents.statistics, contents.states, has_training, contents.unreached)
         statistics = by_model(match.applied)
         affines = {
             model_id: {key: s.affine for key, s in found.items() if (model_id, key) not in setup.rewards.bypassed}
@@ -131,17 +129,7 @@ class Runner:
         probes, checks = inputs.probes(layout, match.applied), [check() for check in CHECKS]
         steps = Transitions() if config.keeps_steps else None
         camera = None if job.replay is None else Camera(instances.first, job.replay % size, job.replay_length, cleanup)
-        dones = config.done_keys or ()
-        loop = EnvironmentLoop(
-            agent=setup.agent,
-            envs=envs,
-            rules=Rules(envs.specs, rewards=setup.rewards.keys, dones=dones, success=config.success_key, cap=cap),
-            draws=self._draws,
-            observers=[*probes.values(), *filter(None, (steps, camera)), *filter(Check.watches_steps, checks)],
-            seed=job.settings.seed,
-            seeds_each_row=layout.seeds_each_row,
-            hides_last_observation=envs.hides_last_observation or any(layer.resets_itself for layer in layout.layers),
-        )
+        loop = setup.loop(job, [*probes.values(), *filter(None, (steps, camera)), *filter(Check.watches_steps, checks)])
         recorders = instances.recorders() if config.dump_video else []
         for recorder in recorders:
             recorder.obs = []  # frames of an evaluation that did not finish

@@ -9,6 +9,7 @@ from torchrl.envs import VecNormV2
 
 from rleval_nb import EvaluationError
 from tests.helpers import Countdown, gaussian_actor, linear, normalised_pendulum, trained, transformed
+from tests.page import Page
 
 NAMES = {"observation": ["calm", "odd", "other"]}
 
@@ -123,3 +124,17 @@ def test_the_wrong_number_of_feature_names_is_pointed_out(evaluate):
         max_steps=2,
     )
     assert "1 names for 'observation', which has 3" in result.warnings[0]
+
+
+@pytest.mark.parametrize("collects", [True, False])
+def test_a_click_between_collecting_and_the_tick_is_not_taken_for_a_standstill(evaluator_for, collects):
+    env = fed(noise()(), 2000, batch=50)
+    evaluator = evaluator_for(noise(), linear(), train_env=env, every=1000, busy_policy="queue")
+    page = Page(evaluator)
+    evaluator.tick(1000)
+    if collects:
+        fed(env, 50, batch=50)
+    page.send("evaluate"), page.send("evaluate")
+    evaluator.tick(2000), evaluator.wait()
+    assert [result.step for result in evaluator.run.results] == [1000, 1000, 1000, 2000]
+    assert ["stand still" in text for text in evaluator.run.latest.warnings] == ([] if collects else [True])

@@ -165,7 +165,7 @@ def test_one_subscription_gives_progress_results_and_trouble_in_order(bench):
     kinds = [type(event) for event in bench.events]
     assert kinds == [Status, Status, Status, Evaluation, Status, Failure, Notice, Status]
     assert bench.events[2] == Status("evaluating", 7, 1, [(1.5, 2)], waiting=1)
-    assert str(bench.events[6].finding) == "The evaluation at step 8 failed: OSError: no luck [evaluation-failed]"
+    assert bench.events[6].finding.text == "The evaluation at step 8 failed: OSError: no luck (see run.failures)"
 
 
 def test_a_subscriber_that_always_raises_is_reported_and_costs_nothing(bench):

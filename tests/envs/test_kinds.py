@@ -32,7 +32,7 @@ from torchrl.envs import (
 )
 
 from rleval_nb import EvaluationError
-from rleval_nb.checks import base
+from rleval_nb.rollout import setup
 from tests.conftest import need
 from tests.helpers import (
     Countdown,
@@ -328,6 +328,20 @@ def test_non_tensor_observations(evaluate, batched):
     assert result["eval/letters"] == 3
 
 
+def test_a_plain_modules_nested_output_joins_the_envs_group(evaluate):
+    need("vmas")
+
+    class Nested(torch.nn.Module):
+        def forward(self, observation):
+            return {"agents": {"action": torch.zeros(*observation.shape[:2], 2)}}
+
+    def make_env():
+        return VmasEnv("transport", num_envs=2, max_steps=2)
+
+    result = evaluate(make_env, Nested(), metrics_fn=lambda batch: {"size": batch["agents", "observation"].shape[-1]})
+    assert result["eval/size"] == make_env().observation_spec["agents", "observation"].shape[-1]
+
+
 @pytest.mark.parametrize("grouped", [False, True])
 def test_vmas_gives_returns_for_each_agent_and_group(evaluator_for, grouped):
     need("vmas")
@@ -428,7 +442,7 @@ def test_an_endless_episode_ends_at_the_limit_with_a_warning(evaluate):
 
 
 def test_an_envs_own_cap_may_exceed_the_limit(evaluate, monkeypatch):
-    monkeypatch.setattr(base, "ENDLESS_STEPS", 5)
+    monkeypatch.setattr(setup, "ENDLESS_STEPS", 5)
     result = evaluate(lambda: gym.wrappers.TimeLimit(Endless(), 9), linear(), num_trajectories=1)
     assert result.lengths.tolist() == [9] and not result.warnings
 

@@ -136,6 +136,9 @@ def test_other_extra_state_stays_in_memory_with_a_warning(evaluator_for, tmp_pat
     assert policy.state == {1, 2}
     with pytest.warns(UserWarning, match="lacks the extra state of 'policy'"):
         load_run(tmp_path).snapshot(result)
+    with pytest.warns(UserWarning, match="lacks the extra state of 'policy'") as caught:
+        evaluator_for(Countdown, WithState({3}), run_dir=tmp_path, num_trajectories=1).confirm(num_trajectories=1)
+    assert caught.pop(UserWarning).filename == __file__
 
 
 def test_every_announced_result_survives_kill_9(tmp_path):

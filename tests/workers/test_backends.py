@@ -212,9 +212,10 @@ def test_a_worker_that_dies_or_hangs_costs_only_that_request(on, board):
         assert not worker.is_running()
 
 
-def test_a_worker_that_cannot_start_says_why(on):
+def test_a_worker_that_cannot_start_says_why(on, tmp_path):
     with pytest.raises(EvaluationError, match="could not start: ZeroDivisionError"):
-        on("process", Countdown, linear(), init_fn=lambda: 1 / 0).evaluate()
+        on("process", Countdown, linear(), init_fn=lambda: (tmp_path / str(os.getpid())).touch() or 1 / 0).evaluate()
+    assert len(list(tmp_path.iterdir())) == 1  # it was not started a second time for the request
     lock = threading.Lock()
     with pytest.raises(TypeError, match="cannot be sent to a worker.*backend='thread'"):
         Evaluator(lambda: lock and Countdown(), linear(), backend="process")

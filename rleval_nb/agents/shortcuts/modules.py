@@ -4,11 +4,11 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from tensordict import unravel_key
 from tensordict.nn import ProbabilisticTensorDictModule, TensorDictModule, TensorDictModuleBase
 from torchrl import modules as rl
 
 from rleval_nb.adapters import torch_internals
+from rleval_nb.adapters.stacks import keys_of
 from rleval_nb.agents.shortcuts import heads, networks
 from rleval_nb.records import Key
 
@@ -25,10 +25,6 @@ class Shortcut:
     writes: Sequence[Key]
     function: Callable[..., tuple[np.ndarray, ...]]
     draws: bool = False
-
-
-def keys_of(keys: Sequence[Key]) -> list[Key]:
-    return [unravel_key(key) for key in keys]
 
 
 def is_simple_wrapper(module: TensorDictModuleBase) -> bool:
