@@ -10,7 +10,7 @@ from tests.helpers import PATIENCE
 class Page:
     def __init__(self, evaluator):
         self.widget, self.replies, self._changed = evaluator.dashboard(), {}, threading.Condition()
-        with self._changed:
+        with self.widget._lock:  # it sends under this lock, so taking ours first could deadlock
             self.widget.comm.publish_msg = self._on_message
             self._state = json.loads(self.widget.get_state()["_history"])
 

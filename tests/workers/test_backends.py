@@ -213,8 +213,13 @@ def test_a_worker_that_dies_or_hangs_costs_only_that_request(on, board):
 
 
 def test_a_worker_that_cannot_start_says_why(on, tmp_path):
+    def leave_a_mark_and_fail():
+        (tmp_path / str(os.getpid())).touch()
+        return 1 / 0
+
+    # One worker, because a second may or may not get this far before the first one's failure ends it.
     with pytest.raises(EvaluationError, match="could not start: ZeroDivisionError"):
-        on("process", Countdown, linear(), init_fn=lambda: (tmp_path / str(os.getpid())).touch() or 1 / 0).evaluate()
+        on("process", Countdown, linear(), init_fn=leave_a_mark_and_fail, num_workers=1).evaluate()
     assert len(list(tmp_path.iterdir())) == 1  # it was not started a second time for the request
     lock = threading.Lock()
     with pytest.raises(TypeError, match="cannot be sent to a worker.*backend='thread'"):
