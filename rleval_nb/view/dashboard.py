@@ -4,6 +4,7 @@ import gzip
 import json
 import threading
 import time
+import uuid
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -70,6 +71,7 @@ class Dashboard(anywidget.AnyWidget):
 
     _esm = assets.script("widget.js")
     _css = assets.static("style.css")
+    _comm_id = traitlets.Unicode().tag(sync=True)
     _plotly_model = traitlets.Unicode().tag(sync=True)
     _history = traitlets.Unicode().tag(sync=True)  # filled in by get_state
     _update = traitlets.Unicode().tag(sync=True)
@@ -87,8 +89,8 @@ class Dashboard(anywidget.AnyWidget):
         self._next_refresh = 0.0
         self.is_shown = False  # whether a page has drawn it
         self.pages = 0  # how often a page has asked for the whole state
-        super().__init__(_plotly_model=_Plotly.shared().model_id)
-        self._comm_id = self.model_id
+        comm_id = uuid.uuid4().hex
+        super().__init__(model_id=comm_id, _comm_id=comm_id, _plotly_model=_Plotly.shared().model_id)
         self.on_msg(lambda _widget, content, _buffers: self._receive(content))
         if (live := commands()) is None or live.kernel_hook:
             kernel.listen(self._comm_id, self._receive)

@@ -60,6 +60,20 @@ async function loadPlotly(model) {
   }
 }
 
+// anywidget drops every message to a model that took over two seconds to load, which happens on a busy page.
+// Such a model gets ipywidgets' own handler instead. Returns whether it had to.
+async function reconnect(model) {
+  const own = await model.widget_manager.get_model(model.get("_comm_id"));
+  try {
+    await own._handle_comm_msg?.({ content: { data: {} } });
+    return false;
+  } catch {
+    const inherited = Object.getPrototypeOf(own.constructor.prototype);
+    own.comm?.on_msg(inherited._handle_comm_msg.bind(own));
+    return true;
+  }
+}
+
 export default () => {
   const store = new Store();
   let commands;
@@ -72,21 +86,25 @@ export default () => {
       let { number } = history;
       let isResyncing = false;
 
+      function resync() {
+        isResyncing = true;
+        commands.send("resync");
+      }
+
       function onUpdate() {
         const update = JSON.parse(model.get("_update"));
         commands.noteReceived(update.status.received);
         if (update.number === number + 1 || (update.reset && update.number > number)) {
           [number, isResyncing] = [update.number, false];
           store.apply(update);
-        } else if (!isResyncing && update.number > number) {
-          isResyncing = true;
-          commands.send("resync");
-        }
+        } else if (!isResyncing && update.number > number) resync();
       }
 
       model.on("change:_update", onUpdate);
       model.on("msg:custom", (reply, buffers) => commands.onReply(reply, buffers));
       if (model.get("_update")) onUpdate();
+      // Not awaited, because anywidget holds messages back until this function has returned.
+      reconnect(model).then((hadTo) => hadTo && resync());
     },
 
     async render({ model, el }) {

@@ -231,6 +231,22 @@ def test_two_views_two_evaluators_a_reload_and_shutdown(notebook):
     wait_for_points(book.dashboard(6), "returns", "mean", 4)
 
 
+def test_a_dashboard_that_was_slow_to_load_catches_up_and_stays_live(notebook):
+    # Until anywidget's own timer of two seconds has fired, and a result has been sent.
+    held_back = """
+    from rleval_nb.view.dashboard import Dashboard
+    Dashboard._esm = "await new Promise((end) => setTimeout(end, 2100)); await gate.promise;" + Dashboard._esm"""
+    book = notebook(held_back + TWO, "first.evaluate(); first.dashboard().settle()")
+    book.page.evaluate("() => { globalThis.gate = Promise.withResolvers() }")
+    book.run(0), book.run(1)
+    book.page.evaluate("gate.resolve()")
+    wait_for_points(book.dashboard(0), "returns", "mean", 2)
+    button(book.dashboard(0), "Evaluate now").click()
+    wait_for_points(book.dashboard(0), "returns", "mean", 3)
+    with book.page.expect_download():
+        button(book.dashboard(0), "Export report").click()
+
+
 def test_running_the_set_up_cell_ten_times_leaves_no_pile(notebook):
     census = """
         ours = [thread for thread in threading.enumerate() if thread.name.startswith("rleval")]
