@@ -22,7 +22,7 @@ def _drawing_seconds(path: Path) -> float:
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page = browser.new_context(offline=True).new_page()
-        drawn = "document.querySelectorAll('.js-plotly-plot').length >= 8"
+        drawn = "() => document.querySelectorAll('.js-plotly-plot').length >= 8"
         elapsed = seconds(lambda: (page.goto(path.as_uri()), page.wait_for_function(drawn)))
         browser.close()
     return elapsed

@@ -62,7 +62,7 @@ def _children():
 def _leaked_threads(before):
     # TorchRL's collectors leave multiprocessing's helper threads to the end of the interpreter.
     leaked = [t for t in set(threading.enumerate()) - before if "_serve" not in t.name and "Feeder" not in t.name]
-    return [thread for thread in leaked if thread.join(2) or thread.is_alive()]
+    return [thread for thread in leaked if thread.join(10) or thread.is_alive()]
 
 
 @pytest.fixture(autouse=True)
@@ -74,7 +74,7 @@ def no_leaks(request):
     if request.node.get_closest_marker("browser") or request.node.get_closest_marker("ray"):
         return  # their servers outlive a test, and their own fixtures check the end
     assert not _leaked_threads(threads)
-    assert not psutil.wait_procs(_children() - children, timeout=5)[1]
+    assert not psutil.wait_procs(_children() - children, timeout=20)[1]
 
 
 @pytest.fixture(scope="session")

@@ -134,6 +134,14 @@ def test_a_dashboard_that_is_shown_takes_the_place_of_the_warning(evaluator_for)
     page.wait_for(lambda state: state["run"]["findings"] == {"warnings": shown, "earlier": [], "notes": []})
 
 
+def test_a_dashboard_that_is_loaded_but_never_drawn_does_not(evaluator_for):
+    evaluator = evaluator_for(scaled, linear(), num_trajectories=1)
+    Page(evaluator).send("resync")
+    with heard() as take:
+        result = evaluator.evaluate()
+        assert result.warnings and take() == codes(result.warnings)
+
+
 def test_the_report_has_a_repeated_finding_once_with_its_steps(evaluator_for, tmp_path):
     training = trained(normalised_pendulum(), 3)
     evaluator = evaluator_for(normalised_pendulum, gaussian_actor(), train_env=training, max_steps=2, run_dir=tmp_path)

@@ -150,7 +150,7 @@ class Dashboard(anywidget.AnyWidget):
             return
         self._seen.append(str(command.get("id")))
         commands, name = self._commands(), command["rleval_command"]
-        self.is_shown = True
+        self.is_shown |= name != "resync"  # which a page also sends for a widget that it never draws
         with self._journal.reporting("A click"):
             if commands is not None and name == "evaluate":
                 commands.click()

@@ -1,5 +1,6 @@
 """One contract for the thread, process and Ray back ends, and what only remote workers can do."""
 
+import contextlib
 import ctypes
 import os
 import random
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from functools import partial
 from pathlib import Path
 
@@ -43,6 +45,20 @@ from tests.page import Page
 ROOT = Path(__file__).parents[2]
 RAY = pytest.param("ray", marks=pytest.mark.ray)
 RAISE, HOLD, SEGFAULT, EXIT = -1, -2, -3, -4
+
+
+def eventually(condition):
+    """For the state of other programs, which send no event."""
+    deadline = time.monotonic() + PATIENCE
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return condition()
+
+
+def has_ended(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
 
 
 class Switchboard:
@@ -251,8 +267,7 @@ for _ in sys.stdin:
             assert len(family) >= 2 and psutil.Process(parent.pid).children(recursive=True) == family
         finally:
             parent.kill()
-    alive = psutil.wait_procs(family, timeout=5)[1]
-    assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
+    assert eventually(lambda: all(map(has_ended, family)))
 
 
 class Offset(nn.Module):
@@ -332,7 +347,9 @@ def test_a_dead_actors_episodes_run_again_without_duplicates(on, board, ray_clus
     actor, connection = board.held_step()
     page = Page(evaluator)
     page.wait_for_episodes(3)
-    assert ray_cluster.available_resources()["CPU"] == ray_cluster.cluster_resources()["CPU"] - 1
+    assert eventually(
+        lambda: ray_cluster.available_resources().get("CPU") == ray_cluster.cluster_resources()["CPU"] - 1
+    )
     with connection:
         actor.kill()
     replacement, connection = board.held_step()

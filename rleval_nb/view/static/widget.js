@@ -104,7 +104,7 @@ export default () => {
       model.on("msg:custom", (reply, buffers) => commands.onReply(reply, buffers));
       if (model.get("_update")) onUpdate();
       // Not awaited, because anywidget holds messages back until this function has returned.
-      reconnect(model).then((hadTo) => hadTo && resync());
+      reconnect(model).then((hadTo) => hadTo && resync()).catch(console.warn);
     },
 
     async render({ model, el }) {

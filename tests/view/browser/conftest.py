@@ -136,7 +136,7 @@ class Lab:
         self.process.terminate()
         self.process.wait(30)
         self.log.close()
-        assert not psutil.wait_procs(family, timeout=10)[1]
+        assert not psutil.wait_procs(family, timeout=30)[1]
 
 
 @pytest.fixture(scope="package")

@@ -89,6 +89,8 @@ WHOLE = """
         # Whole weights earn 2 for one episode, and torn ones 202.
         policy.bias.data += 100
         hold("torn")
+        while not evaluator._buttons.clicks:  # the page also says that it waits while a click is on its way
+            time.sleep(0.01)
         policy.weight.data[0, 2] -= 100
 
     class Slow(torch.optim.Optimizer):

@@ -255,7 +255,7 @@ def test_running_the_set_up_cell_ten_times_leaves_no_pile(notebook):
             thread.join(30)
         widgets = [type(widget).__name__ for widget in ipywidgets.widgets.widget._instances.values()]
         hooks = sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks
-        print(sorted(widgets), sum(thread.name.startswith("rleval") for thread in threading.enumerate()), len(hooks))
+        print(sorted(widgets), sum(thread.is_alive() for thread in ours), len(hooks))
     """
     book = notebook(TWO.replace("import os,", "import os, sys,"), census)
     for _ in range(10):

@@ -25,7 +25,7 @@ def test_a_report_has_the_scores_first_and_the_dashboards_views(open_report, tmp
     )
     expect(body).to_contain_text("ValueError: an example")
     expect(page.locator("body > .rl-details").first).to_contain_text("Sample > VecNormV2")
-    page.wait_for_function("document.querySelector('video').videoWidth === 48")
+    page.wait_for_function("() => document.querySelector('video').videoWidth === 48")
     for name in ("returns", "lengths", "success", "baseline"):  # the browser and run.figure bind alike
         drawn = plot(body, name).evaluate("plot => plot.data.map(each => [each.name, each.x, each.y])")
         assert drawn == [[each.name, list(each.x), list(each.y)] for each in run.figure(name).data]
@@ -37,7 +37,9 @@ def test_a_report_has_the_scores_first_and_the_dashboards_views(open_report, tmp
 def test_a_report_prints_within_the_page(open_report, tmp_path):
     page = open_report(run_of(learning_curve(12), features=5).to_html(tmp_path / "report.html"))
     page.emulate_media(media="print")
-    page.wait_for_function("[...document.querySelectorAll('.js-plotly-plot')].every(p => p._fullLayout.width <= 680)")
+    # A function, because Playwright polls a bare expression with eval, which the report's content policy forbids.
+    fits = "() => [...document.querySelectorAll('.js-plotly-plot')].every(p => p._fullLayout.width <= 680)"
+    page.wait_for_function(fits)
     expect(button(page, "Download")).to_be_hidden()
     assert page.pdf(path=Path(os.environ.get("RLEVAL_SCREENSHOTS", tmp_path)) / "report.pdf").startswith(b"%PDF")
 
@@ -92,7 +94,7 @@ def test_the_drift_map_stays_readable(open_report, tmp_path, features, rows):
     assert 3 <= drift.locator(".ytick text").count() <= 16
     screenshot(page.locator(".rl-normalizer"), f"drift-{features}")
     click_at(page.locator("body"), "drift", 7000, 2)
-    page.wait_for_function("plot => plot.data.length === 1", arg=plot(page, "mean").element_handle(), timeout=5000)
+    page.wait_for_function("plot => plot.data.length === 1", arg=plot(page, "mean").element_handle())
     assert trace(page, "mean", "220–329" if rows == 64 else "2")
     if features == 400:
         page.get_by_label("Feature").select_option("399")

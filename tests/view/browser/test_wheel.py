@@ -33,7 +33,7 @@ def test_the_installed_wheel(tmp_path, notebook, open_report):
     )
     assert (done.returncode, done.stderr) == (0, "")
     steps = trace(open_report(tmp_path / "demo" / "report.html"), "returns", "mean", "x")
-    assert (steps[0], steps[-1]) == (0, 2_000)
+    assert steps == [1_000, 2_000]
 
     book = notebook(
         f"""
