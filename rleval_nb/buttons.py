@@ -13,7 +13,6 @@ from rleval_nb.engine.engine import Engine, Refused
 from rleval_nb.engine.requests import CONFIRMATION_EPISODES, Confirm, Replay, Score
 from rleval_nb.records import Recording
 from rleval_nb.rollout.job import Settings
-from rleval_nb.run.journal import Journal
 from rleval_nb.snapshot.capture import Given, Sources
 from rleval_nb.snapshot.safe_points import SafePoints
 from rleval_nb.view import kernel
@@ -28,10 +27,8 @@ class Buttons:
     The evaluator owns this. Widgets and hooks hold it weakly.
     """
 
-    def __init__(
-        self, engine: Engine, journal: Journal, sources: Sources, *, settings: Settings, kernel_hook: bool
-    ) -> None:
-        self._engine, self._journal, self._sources, self._settings = engine, journal, sources, settings
+    def __init__(self, engine: Engine, sources: Sources, *, settings: Settings, kernel_hook: bool) -> None:
+        self._engine, self._journal, self._sources, self._settings = engine, engine.journal, sources, settings
         self.kernel_hook = kernel_hook
         self.clicks: deque[float] = deque()
         self.is_attached = False
@@ -126,7 +123,7 @@ class Buttons:
 
     def confirm(self) -> None:
         with suppress(Refused):
-            self._engine.submit(Confirm.of(self._journal, None, self._settings, CONFIRMATION_EPISODES), "click")
+            self._engine.submit(Confirm.of(self._journal, None, CONFIRMATION_EPISODES), "click")
 
     def replay(self, result_id: int, episode: int) -> Future[Recording]:
         return self._engine.submit(Replay.of(self._journal, self._journal.history.by_id[result_id], episode), "click")

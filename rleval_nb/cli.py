@@ -23,10 +23,10 @@ def _show(arguments: argparse.Namespace) -> int:
     table = [_COLUMNS.split(",")]
     for folder in arguments.runs:
         history = load_run(folder)._history
-        latest, best = history.latest, history.best
+        final, best = history.curve.final, history.best
         confirmed = history.confirmations.get(best.id) if best else None
         row = [_printable(str(folder)), _printable(history.name), str(len(history.evaluations))]
-        row += [f"{latest.step:,}", number(latest.mean), interval_text(latest.interval)] if latest else "---"
+        row += [f"{final.step:,}", number(final.mean), interval_text(final.interval)] if final else "---"
         row += [number(best.mean), f"{best.step:,}"] if best else "--"
         table.append([*row, number(confirmed.mean) if confirmed else "-", str(len(history.failures))])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]

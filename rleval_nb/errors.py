@@ -5,6 +5,9 @@ import inspect
 import traceback
 import warnings
 
+# An attribute of any error that came of statistics which do not fit the evaluation env.
+BLAMES_STATISTICS = "_rleval_blames_statistics"
+
 
 class EvaluationError(RuntimeError):
     """An evaluation gave no number. The message says why."""
@@ -13,8 +16,9 @@ class EvaluationError(RuntimeError):
 class WorkerError(EvaluationError):
     """An error from another process, which carries its traceback as text."""
 
-    def __init__(self, message: str, remote_traceback: str = "") -> None:
+    def __init__(self, message: str, remote_traceback: str = "", blames_statistics: bool = False) -> None:
         super().__init__(message)
+        vars(self)[BLAMES_STATISTICS] = blames_statistics
         if remote_traceback:
             self.add_note(f"\nIn the worker:\n{remote_traceback}")
 

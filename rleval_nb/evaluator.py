@@ -19,16 +19,16 @@ from torchrl.envs import EnvBase, ExplorationType
 
 from rleval_nb import options
 from rleval_nb.buttons import Buttons
-from rleval_nb.engine import subscribers
+from rleval_nb.engine import endings, subscribers
 from rleval_nb.engine.backlog import BUSY_POLICIES, Origin
 from rleval_nb.engine.engine import Engine, Refused
 from rleval_nb.engine.requests import CONFIRMATION_EPISODES, Confirm, Replay, Request, Score, T
 from rleval_nb.engine.scoring import Scorer, episode_table
 from rleval_nb.normalizers.registry import kind_of
-from rleval_nb.records import Event, Finding, Key, Notice, Takeover
+from rleval_nb.records import Event, Finding, Key, Notice, Tags, Takeover
 from rleval_nb.result import ReplayResult, Result
 from rleval_nb.rollout.job import Outcome, Settings, WorkerConfig
-from rleval_nb.run.journal import Journal
+from rleval_nb.run import opening
 from rleval_nb.runs import Run
 from rleval_nb.snapshot.capture import Given, Sources, WeightsLike
 from rleval_nb.snapshot.snapshot import Snapshot
@@ -43,9 +43,17 @@ if TYPE_CHECKING:
 WeightsDict = Mapping[str, object]
 
 
-def _make_way(evaluator: weakref.ref[Evaluator], engine: weakref.ref[Engine], event: Event) -> None:
-    if isinstance(event, Takeover) and (earlier := evaluator() or engine()):
-        earlier.shutdown(5)
+def _make_way(
+    evaluator: weakref.ref[Evaluator], engine: weakref.ref[Engine], warner: subscribers.Warner, event: Event
+) -> None:
+    if isinstance(event, Takeover):
+        ending = ("a newer evaluator took over", endings.TAKEOVER_SECONDS)
+        if (earlier := evaluator()) is not None:
+            earlier._end(*ending, restores=False)
+        elif (busy := engine()) is not None:
+            endings.end(busy, *ending)
+            busy.journal.release(restores=False)
+        warner.warn(has_dashboard=False)
 
 
 class Evaluator:
@@ -65,7 +73,9 @@ class Evaluator:
         run_dir, name: A folder that stores the run, and its label. Giving the folder again continues the run.
         logger, on_result: Get each result on the background thread: through ``log_scalar``, and as a TensorDict.
         success_key: The entry of the env, or the key of its ``info``, that marks success.
-        keep_best: How many best snapshots are kept, besides the latest and the pinned.
+        tags: A dict of strings and numbers that describes the run. None leaves those of a stored run.
+        keep_best, keep_mb: Snapshots are kept of so many best results, the latest and the pinned, and of others
+            while those fit in so many megabytes. None means 3 and 100, or what a stored run was last given.
         feature_names: ``{key: names}`` for normalised keys. A plain list is for "observation".
         kernel_hook: Whether clicks may pass a busy cell.
         mute: The codes of findings to leave out. Each warning and note ends with its ``[code]``.
@@ -101,9 +111,11 @@ class Evaluator:
         busy_policy: str = "latest",
         run_dir: str | os.PathLike[str] | None = None,
         name: str | None = None,
+        tags: Tags | None = None,
         logger: subscribers.Logger | None = None,
         success_key: Key | None = None,
-        keep_best: int = 3,
+        keep_best: int | None = None,
+        keep_mb: float | None = None,
         feature_names: Mapping[Any, Sequence[str]] | Sequence[str] | None = None,
         kernel_hook: bool = True,
         mute: Iterable[str] = (),
@@ -134,9 +146,10 @@ class Evaluator:
                 warnings.warn(str(Finding("ignored-argument", text)), stacklevel=2)
         options.one_of("busy_policy", busy_policy, BUSY_POLICIES)
         options.one_of("backend", backend, BACKENDS)
+        backend = "process" if weight_sync_schemes and backend == "thread" else backend
         workers = Backend(
-            name="process" if weight_sync_schemes and backend == "thread" else backend,
-            workers=options.whole_number("num_workers", num_workers, 1),
+            name=backend,
+            workers=options.whole_number("num_workers", num_workers, 1, options.MAX_WORKERS[backend]),
             schemes=weight_sync_schemes,
             init_fn=init_fn,
             ray_options={"num_gpus": num_gpus, **(ray_kwargs or {})},
@@ -149,9 +162,12 @@ class Evaluator:
             num_envs=(num_envs := options.optional_number("num_envs", num_envs, 1)),
             batch_size=num_envs or options.default_batch_size(episodes),
         )
+        self._every, self._ticked = options.optional_number("every", every, 1), 0
+        kept = {"keep_best": options.check_keep_best(keep_best), "keep_mb": options.check_keep_mb(keep_mb)}
+        labels = {"name": None if name is None else str(name), "tags": options.check_tags(tags)}
         config = WorkerConfig(
             env=options.checked_env(env, workers.name),
-            policy=agent and agent.copy(policy),
+            policy=agent and agent.template(policy),
             agent=agent,
             policy_factory=policy_factory,
             device=None if device is None else str(torch.device(device)),
@@ -170,29 +186,26 @@ class Evaluator:
             log_prefix=str(log_prefix),
             mute=muted,
         )
-        self._every, self._ticked = options.optional_number("every", every, 1), 0
-        keep_best = options.whole_number("keep_best", keep_best, 0)
         self._sources = Sources(policy, train_env)
         worker = workers.worker_factory(config, self._sources.is_training_env)
 
         # All arguments are good, so an earlier evaluator can now be asked to make way.
-        recorded = settings.recorded | config.recorded
-        journal = self._journal = Journal.for_writing(run_dir, name, recorded, keep_best=keep_best, mute=muted)
-        idle_seconds = 120 if workers.name == "thread" else 900
-        engine = Engine(journal, scorer, worker=worker, busy_policy=busy_policy, idle_seconds=idle_seconds)
-        self._engine, self._run, self._warner = engine, Run(journal), subscribers.Warner()
-        self._buttons = Buttons(engine, journal, self._sources, settings=settings, kernel_hook=kernel_hook)
-        self._presenter = Presenter(journal, weakref.ref(self._buttons))
-        if on_result is not None:
-            journal.subscribe(partial(subscribers.call_back, on_result), "on_result")
-        if logger is not None:
-            journal.subscribe(partial(subscribers.log, logger), "The logger")
-        journal.subscribe(partial(_make_way, weakref.ref(self), weakref.ref(engine)), "Shutting down")
-        journal.subscribe(self._warner, "The warnings")
-        weakref.finalize(self, engine.rest)
-        if workers.name != "thread":
-            engine.start()
-        self._warn()
+        with opening.opened(run_dir, settings.recorded | config.recorded, muted, **labels, **kept) as journal:
+            idle_seconds = 120 if backend == "thread" else 900
+            engine = Engine(journal, scorer, worker=worker, busy_policy=busy_policy, idle_seconds=idle_seconds)
+            self._journal, self._engine, self._run, self._warner = journal, engine, Run(journal), subscribers.Warner()
+            self._buttons = Buttons(engine, self._sources, settings=settings, kernel_hook=kernel_hook)
+            self._presenter = Presenter(journal, weakref.ref(self._buttons))
+            if on_result is not None:
+                journal.subscribe(partial(subscribers.call_back, on_result), "on_result")
+            if logger is not None:
+                journal.subscribe(partial(subscribers.log, logger), "The logger")
+            journal.subscribe(partial(_make_way, weakref.ref(self), weakref.ref(engine), self._warner), "Shutting down")
+            journal.subscribe(self._warner, "The warnings")
+            weakref.finalize(self, engine.rest).atexit = False
+            if backend != "thread":
+                engine.start()
+            self._warn()
 
     @property
     def run(self) -> Run:
@@ -209,22 +222,34 @@ class Evaluator:
             self._warner.warn(had_dashboard or self._presenter.is_displayed)
 
     def _given(self, weights: object, step: object, weights_dict: WeightsDict | None) -> tuple[Given, int | None]:
-        given = Given.from_arguments(weights, weights_dict)
-        if (number := options.optional_number("step", step, 0)) is not None:
+        given, number = Given.from_arguments(weights, weights_dict), options.optional_number("step", step, 0)
+        if number is not None and not isinstance(given.policy, Snapshot):
             self._sources.step = number
         return given, number
 
+    def _meanwhile(self, redraw: Callable[[], object] = bool) -> None:
+        redraw()
+        self._buttons.serve_clicks()
+        if self._engine.is_hanging:
+            self._warn()
+
     def _call(self, request: Request[T]) -> T:
         with progress_bar(self._journal) as redraw:
-            value = self._engine.call(request, lambda: (self._buttons.serve_clicks(), redraw()))
+            value = self._engine.call(request, partial(self._meanwhile, redraw))
         self._warn()
         return value
 
     def _submit(self, origin: Origin, given: Given, step: int | None) -> None:
-        self._engine.admit(origin)
+        try:
+            self._engine.admit(origin)
+        except Refused:
+            self._sources.remember(given)
+            raise
+        if not given.is_live:
+            self._buttons.follow(Given())  # lets go of the last copy, before the next is made
         request = Score.of(self._sources, given, step, self._settings)
         if not given.is_live:
-            self._buttons.follow(request)
+            self._buttons.follow(replace(request, is_repeat=True))
         self._engine.submit(request, origin)
 
     def evaluate(
@@ -255,6 +280,8 @@ class Evaluator:
         """
         self._warn()
         admission, (given, step) = "accept", self._given(weights, step, weights_dict)
+        if step is not None and not self._sources.is_old(given):
+            self._sources.rewinds.note("trigger_eval", step)
         if given.is_live:
             self._buttons.follow(given)
         try:
@@ -273,10 +300,11 @@ class Evaluator:
 
         It does not wait: results go to ``run``, and failures become warnings. A step that is no whole number raises.
         """
-        if type(step) is not int or step < 0:
+        if type(step) is not int or not 0 <= step <= options.MAX_WHOLE:
             step = options.whole_number("step", step, 0)
         every, buttons = self._every, self._buttons
         previous, self._ticked, self._sources.step = self._ticked, step, step
+        self._sources.rewinds.note("tick", step)
         if self._warner.unheard:
             self._warn()
         if every is not None and step // every > (previous // every if step >= previous else 0):
@@ -290,10 +318,10 @@ class Evaluator:
     def poll(self, timeout: float | None = 0) -> Result | None:
         """The oldest unread result of a ``trigger_eval``, or None if none comes within ``timeout`` seconds."""
         engine = self._engine
-        engine.wait_until(lambda: bool(engine.unread) or not engine.pending, timeout, self._buttons.serve_clicks)
+        engine.wait_until(lambda: bool(engine.unread) or not engine.pending, timeout, self._meanwhile)
         self._warn()
         with suppress(IndexError):
-            return Result(engine.unread.popleft())
+            return self._run._result(engine.unread.popleft())
         return None
 
     def wait(self, timeout: float | None = None) -> Result | None:
@@ -303,7 +331,7 @@ class Evaluator:
 
     def _wait(self, timeout: float | None) -> None:
         self._buttons.serve_clicks()
-        self._engine.wait_until(lambda: not self.pending, timeout, self._buttons.serve_clicks)
+        self._engine.wait_until(lambda: not self.pending, timeout, self._meanwhile)
         self._presenter.refresh_fallback()
 
     def cancel(self) -> None:
@@ -311,18 +339,22 @@ class Evaluator:
         self._buttons.cancel()
 
     def shutdown(self, timeout: float | None = 5) -> None:
-        """Cancels, releases the workers, and turns the dashboard into a summary. A later request still works.
+        """Releases the workers, and turns the dashboard into a summary. A later request still works.
 
-        It warns of all that the user has not heard yet, and if the thread is still busy after ``timeout`` seconds.
+        What is pending gets ``timeout`` seconds, and is then dropped. It warns of that, and of all else unheard.
         """
-        self._buttons.cancel()
-        if not self._engine.shutdown(timeout):
-            text = "The evaluation thread is still busy in the env or a callback, and was left to finish. "
-            text += "A thread cannot be killed; backend='process' can."
-            self._journal.report(Finding("stuck-thread", text))
+        self._end("shutdown() was called", options.check_timeout(timeout))
+
+    def _end(self, reason: str, timeout: float | None, waits: bool = True, restores: bool = True) -> None:
         had_dashboard = self._presenter.is_displayed
-        self._presenter.close()
-        self._journal.release()
+        if waits:
+            self._buttons.serve_clicks()
+        try:
+            endings.end(self._engine, reason, timeout, self._buttons.serve_clicks, waits)
+        finally:
+            self._buttons.clicks.clear()
+            self._journal.release(restores)
+            self._presenter.close()
         self._warn(had_dashboard)
 
     def __enter__(self) -> Self:
@@ -334,14 +366,14 @@ class Evaluator:
             if error_type is None:
                 self._wait(None)
         finally:
-            self.shutdown()
+            self._end("its with block was left on an error", 5, waits=False)
 
     def snapshot(self) -> Snapshot:
         """The weights and statistics as they are now. Raises EvaluationError if they cannot be read."""
         return self._sources.capture(Given(), self._sources.step)
 
     def confirm(self, result: Result | None = None, num_trajectories: int = CONFIRMATION_EPISODES) -> Result:
-        """Scores the snapshot of ``result``, the best by default, on ``num_trajectories`` seeds that are new.
+        """Scores the snapshot of ``result``, the best by default, under its settings on ``num_trajectories`` new seeds.
 
         Returns:
             A Result that is in ``run.results``, but stays out of the curve, of ``best`` and of loggers.
@@ -351,7 +383,7 @@ class Evaluator:
         """
         chosen = None if result is None else self._run._find(result)
         episodes = options.whole_number("num_trajectories", num_trajectories, 1)
-        return Result(self._call(Confirm.of(self._journal, chosen, self._settings, episodes)))
+        return Result(self._call(Confirm.of(self._journal, chosen, episodes)))
 
     def replay(self, result: Result, episode: int) -> ReplayResult:
         """Plays the episode of ``result`` with this index again, from its snapshot and seed.
@@ -417,9 +449,11 @@ class Evaluator:
     def load_state_dict(self, state_dict: Mapping[str, object]) -> None:
         """Restores the counters from a ``state_dict``. Raises RuntimeError while anything is pending or unread."""
         self._check_settled("Restoring the evaluator")
-        self._engine.count = options.whole_number("step_counter", state_dict.get("step_counter", 0), 0)
-        self._sources.step = options.optional_number("step", state_dict.get("step"), 0)
-        self._ticked = options.whole_number("ticked", state_dict.get("ticked", 0), 0)
+        count, ticked = (options.whole_number(name, state_dict.get(name, 0), 0) for name in ("step_counter", "ticked"))
+        step = options.optional_number("step", state_dict.get("step"), 0)
+        self._engine.count, self._sources.step, self._ticked = count, step, ticked
+        if step is not None:  # what was evaluated after the checkpoint is an earlier attempt
+            self._sources.rewinds.add(step + 1)
 
     def dashboard(self) -> Dashboard:
         """The live widget, which is also what displaying the evaluator shows."""
@@ -429,4 +463,6 @@ class Evaluator:
         self._presenter.display()
 
     def __repr__(self) -> str:
-        return as_text(self._journal.history, "evaluating" if self.pending else "idle")
+        return as_text(
+            self._journal.history, "hanging" if self._engine.is_hanging else "evaluating" if self.pending else "idle"
+        )

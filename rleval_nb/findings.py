@@ -6,10 +6,11 @@ from functools import lru_cache
 # A check declares its own codes. These are the others.
 CODES = frozenset(
     """
-    background-error bad-feature-names bad-metric callback-failed changed-reward evaluation-failed few-runs
-    ignored-argument metrics-failed missing-extra-state no-weights own-statistics pooled-statistics python-warning
-    queue-full replay-mismatch settings-differ stale-weights-dict state-dict-settings store-failed stored-warning
-    stuck-thread uncaptured-attribute uncaptured-state uncaptured-transform unreachable-workers unstored-state
+    background-error bad-feature-names bad-metric callback-failed changed-reward dropped evaluation-failed few-runs
+    hanging ignored-argument metrics-failed missing-extra-state no-weights off-curve own-statistics
+    pooled-statistics python-warning queue-full replay-mismatch run-replaced settings-differ stale-weights-dict
+    state-dict-settings store-failed store-rewritten stored-warning stuck-thread summarised-statistics
+    uncaptured-attribute uncaptured-state uncaptured-transform unreachable-workers unstored-snapshot unstored-state
     """.split()  # noqa: SIM905
 )
 

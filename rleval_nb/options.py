@@ -1,7 +1,10 @@
 """Checks the evaluator's arguments."""
 
+import json
 import math
 import numbers
+import sys
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import gymnasium as gym
@@ -12,9 +15,12 @@ from rleval_nb.agents.base import Agent
 from rleval_nb.agents.registry import kind_of
 from rleval_nb.checks.registry import all_codes
 from rleval_nb.envs.registry import is_env
-from rleval_nb.records import Key, as_key, key_label, key_parts
+from rleval_nb.records import Key, Tags, as_key, key_label, key_parts
 
 MAX_BATCH_SIZE = 32
+MAX_WHOLE = 2**63 - 1  # what a table's column holds, for seeds and steps
+LIMITS = {"num_trajectories": 1_000_000, "num_envs": 65_536}
+MAX_WORKERS = {"thread": MAX_WHOLE, "process": 256, "ray": 4_096}  # the thread back end has an error of its own
 
 # These change how a collector moves data, and not what it collects.
 _HARMLESS_COLLECTOR_KWARGS = {
@@ -24,12 +30,21 @@ _HARMLESS_COLLECTOR_KWARGS = {
 }
 
 
-def whole_number(name: str, value: object, minimum: int) -> int:
-    number = value.item() if hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1 else value
+def _scalar(value: object) -> object:
+    return value.item() if hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1 else value
+
+
+def whole_number(name: str, value: object, minimum: int, limit: float | None = None) -> int:
+    """``limit`` defaults to that of the name in LIMITS, or else to MAX_WHOLE."""
+    number, limit = _scalar(value), limit or LIMITS.get(name, MAX_WHOLE)
     if isinstance(number, bool) or not isinstance(number, numbers.Real):
         raise TypeError(f"{name} must be a whole number, not {value!r}.")
-    if not math.isfinite(number) or number != math.floor(number) or number < minimum:
-        raise ValueError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+    is_huge = isinstance(number, int) and number.bit_length() > 256  # Python refuses to print the largest
+    shown = "a number of that size" if is_huge else repr(value)
+    if not (is_huge or math.isfinite(number)) or number != math.floor(number) or number < minimum:
+        raise ValueError(f"{name} must be a whole number of at least {minimum}, not {shown}.")
+    if not number <= limit:
+        raise ValueError(f"{name} must be at most {limit:,}, not {shown}. Choose a smaller one.")
     return int(number)  # type: ignore[call-overload]
 
 
@@ -103,6 +118,45 @@ def check_feature_names(names: Mapping[Key, Sequence[str]] | Sequence[str] | Non
     if any(isinstance(each, str) or not hasattr(each, "__len__") for each in by_key.values()):
         raise TypeError("feature_names must map each key to a list of names, as in {'observation': ['x', 'v']}.")
     return {key_label(next_key("feature_names", key)): tuple(map(str, each)) for key, each in by_key.items()}
+
+
+def check_keep_best(keep_best: object) -> int | None:
+    return None if keep_best is None else min(whole_number("keep_best", keep_best, 0, math.inf), MAX_WHOLE)
+
+
+def check_keep_mb(keep_mb: object) -> float | None:
+    if (number := _scalar(keep_mb)) is None:
+        return None
+    if isinstance(number, bool) or not isinstance(number, int | float):
+        raise TypeError(f"keep_mb must be a number of megabytes, not {keep_mb!r}.")
+    if not number >= 0:
+        raise ValueError(f"keep_mb must be at least 0, not {keep_mb!r}.")
+    return min(number, MAX_WHOLE)
+
+
+def check_tags(tags: object) -> Tags | None:
+    if tags is None:
+        return None
+    if not isinstance(tags, Mapping) or not all(isinstance(name, str) for name in tags):
+        raise TypeError("tags must be a dict with strings as keys, as in {'algo': 'ppo', 'seed': 1}.")
+    checked: dict[str, str | float] = {}
+    for name, given in tags.items():
+        if not isinstance(value := _scalar(given), str | int | float):
+            raise TypeError(
+                f"tags[{name!r}] must be a string or a number, not a {type(given).__name__}. Pass its str()."
+            )
+        if not isinstance(value, str) and not abs(value) <= sys.float_info.max:
+            raise ValueError(f"tags[{name!r}] must be a finite number. Pass its str().")
+        checked[name] = json.loads(json.dumps(value))  # as it will be read back, should it be an enum
+    return checked
+
+
+def check_timeout(timeout: object) -> float | None:
+    if (number := _scalar(timeout)) is None or (isinstance(number, int | float) and number > threading.TIMEOUT_MAX):
+        return None
+    if not isinstance(number, int | float) or number != number:
+        raise TypeError(f"timeout must be a number of seconds or None, not {timeout!r}.")
+    return number
 
 
 def check_mute(mute: Iterable[str]) -> frozenset[str]:

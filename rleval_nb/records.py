@@ -1,8 +1,9 @@
 """Frozen plain data that all layers share."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +12,12 @@ import numpy as np
 from rleval_nb import stats
 
 Key = str | tuple[str, ...]
+
+Tags = Mapping[str, str | float]
+
+# Statistics of more features than this are recorded and shown in groups. The snapshot has them whole.
+MAX_FEATURES = 512
+FEATURE_GROUPS = 64
 
 _FLAGS = ("terminated", "truncated", "succeeded", "succeeded_at_end")
 EPISODE = np.dtype([("seed", "<i8"), ("return", "<f8"), ("length", "<i8"), *((name, "?") for name in _FLAGS)])
@@ -52,6 +59,16 @@ class Finding:
         return cls(found[2], found[1], is_note) if found else cls("stored-warning", text, is_note)
 
 
+def group_edges(size: int) -> np.ndarray:
+    return np.linspace(0, size, FEATURE_GROUPS + 1).astype(int)
+
+
+def _grouped(values: np.ndarray, reduce: np.ufunc = np.add) -> np.ndarray:
+    edges = group_edges(values.size)
+    reduced = reduce.reduceat(values.ravel().astype(float), edges[:-1])
+    return reduced / np.diff(edges) if reduce is np.add else reduced
+
+
 @dataclass(frozen=True, eq=False)
 class Normalizer:
     """One key of one normaliser, applied as ``(x - loc) / scale``."""
@@ -68,11 +85,26 @@ class Normalizer:
     data_scale: np.ndarray | None = None  # the data's own spread, where the applied scale is biased
     inputs: np.ndarray | None = None  # rows: mean, std, min, max of what the policy was fed
     feature_names: tuple[str, ...] | None = None
+    whole_shape: tuple[int, ...] | None = None  # only where the arrays hold groups of neighbouring features
 
     def __post_init__(self) -> None:
         for array in (self.loc, self.scale, self.data_scale, self.inputs):
             if array is not None:
                 array.setflags(write=False)
+
+    @property
+    def size(self) -> int:
+        return self.loc.size if self.whole_shape is None else math.prod(self.whole_shape)
+
+    def summary(self) -> "Normalizer":
+        """Itself, or the means of its groups if it has too many features."""
+        if self.loc.size <= MAX_FEATURES:
+            return self
+        inputs = self.inputs
+        if inputs is not None:
+            inputs = np.stack(list(map(_grouped, inputs, (np.add, np.add, np.minimum, np.maximum))))
+        arrays = {"loc": _grouped(self.loc), "scale": _grouped(self.scale), "data_scale": None, "inputs": inputs}
+        return replace(self, **arrays, feature_names=None, whole_shape=self.loc.shape)  # type: ignore[arg-type]
 
     def feature(self, index: int) -> str:
         return self.feature_names[index] if self.feature_names else str(index)
@@ -106,6 +138,16 @@ class Evaluation:
     seconds: float = 0.0
     id: int = 0
     segment: int = 0
+    aside: bool = False  # it scores a Snapshot or other old weights, and says nothing of where training is
+    back_to: int | None = None  # the lowest step that training went back to, since the result before
+    task: str | None = None
+    other_tasks: tuple["Evaluation", ...] = ()  # the same snapshot's, after this one
+    info: Mapping[str, np.ndarray] = field(default_factory=dict)  # a figure for each episode
+
+    def summary(self) -> "Evaluation":
+        """What a run holds of it, which does not grow with the size of an observation."""
+        normalizers, others = ((*(each.summary() for each in part),) for part in (self.normalizers, self.other_tasks))
+        return replace(self, normalizers=normalizers, other_tasks=others)  # type: ignore[arg-type]
 
     @property
     def returns(self) -> np.ndarray:
@@ -130,11 +172,12 @@ class Failure:
     message: str
     traceback: str
     time: float = 0.0
+    task: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Recording:
-    """One episode played again, as WebM video."""
+    """One episode played again, as a video."""
 
     video: bytes
     rewards: np.ndarray
@@ -143,6 +186,8 @@ class Recording:
     result_id: int = 0
     episode: int = 0
     recorded_return: float = 0.0
+    task: str | None = None
+    media_type: str = "video/webm"
 
     @property
     def mismatch(self) -> Finding | None:
@@ -165,6 +210,12 @@ class Opening:
     settings: Mapping[str, Any]
     versions: Mapping[str, str]
     time: float = 0.0
+    token: str | None = None  # in the name of each snapshot file that it writes. Format 1 has none
+    is_named: bool = False  # by the user, and not after its folder
+    tags: Tags = field(default_factory=dict)
+    keep_best: int = 3
+    keep_mb: float = 100
+    best_by: str = "reward"
 
 
 @dataclass(frozen=True)
@@ -178,14 +229,74 @@ class Baseline:
 
 
 @dataclass(frozen=True)
-class Status:
-    """What the evaluator is doing. ``episodes`` grows as they finish, by a return and a length."""
+class SnapshotFile:
+    result_id: int
+    name: str
+    size: int
+    checksum: int | None  # CRC-32. None for a file of format 1 that is only being read
 
-    activity: str = "idle"
-    step: int = 0
-    total: int = 0
-    episodes: Sequence[tuple[float, int]] = ()
-    waiting: int = 0
+
+@dataclass(frozen=True)
+class Snapshots:
+    """Files that were written, and the results whose files are no longer kept."""
+
+    saved: tuple[SnapshotFile, ...] = ()
+    discarded: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Missed:
+    """How many requests the busy policy has "skipped" and "replaced" in the whole run so far."""
+
+    counts: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Dropped:
+    """Evaluations that were still pending when their evaluator ended."""
+
+    steps: tuple[int, ...]
+    reason: str  # such as "the interpreter exited"
+    time: float = 0.0
+
+    @property
+    def finding(self) -> Finding:
+        steps, several = [f"{step:,}" for step in self.steps], len(self.steps) > 1
+        listed = ", ".join(steps if len(steps) <= 6 else [*steps[:3], "…", *steps[-2:]])
+        which = (
+            f"{len(steps)} evaluations, at steps {listed}, were" if several else f"The evaluation at step {listed} was"
+        )
+        text = f"{which} dropped unfinished when {self.reason}. Call wait() first, to let all finish."
+        return Finding("dropped", text)
+
+
+@dataclass(frozen=True, eq=False)
+class Training:
+    """A stretch of one curve of training's own, such as its return or a loss."""
+
+    name: str
+    steps: np.ndarray
+    values: np.ndarray
+    details: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Training was told to stop."""
+
+    reason: str
+    step: int
+    details: Mapping[str, Any] = field(default_factory=dict)
+    time: float = 0.0
+
+
+@dataclass(frozen=True)
+class Unknown:
+    """A kind of event that a later version added. It is carried along as it was stored."""
+
+    kind: str
+    body: str
+    arrays: bytes
 
 
 @dataclass(frozen=True)
@@ -196,9 +307,22 @@ class Notice:
     traceback: str = ""
 
 
+@dataclass(frozen=True)
+class Status:
+    """What the evaluator is doing. ``episodes`` grows as they finish, by a return and a length."""
+
+    activity: str = "idle"
+    step: int = 0
+    total: int = 0
+    episodes: Sequence[tuple[float, int]] = ()
+    waiting: int = 0
+    hang: Notice | None = None  # for as long as it makes no progress
+
+
 class Takeover:
     """A newer evaluator is about to take the run's folder."""
 
 
-StoredEvent = Evaluation | Failure | Recording | Opening | Pin | Baseline
+_Played = Evaluation | Failure | Recording | Missed | Dropped
+StoredEvent = _Played | Opening | Pin | Baseline | Snapshots | Training | Stop | Unknown
 Event = StoredEvent | Status | Notice | Takeover

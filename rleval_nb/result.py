@@ -5,7 +5,7 @@ import copy
 import html
 import io
 import math
-from collections.abc import Set
+from collections.abc import Callable, Sequence, Set
 from functools import cached_property
 from typing import Any
 
@@ -52,13 +52,14 @@ class Result(dict[str, Any]):
         id, step, mean: Its identity in the run, the step of its snapshot, and the mean return.
         returns, lengths, seeds, terminated, truncated: Arrays in episode order.
         warnings, notes: Strings that end with a ``[code]``. A warning says that the number may be wrong.
-        normalizers: Items with ``model_id``, ``key``, ``count``, ``loc`` and ``scale``.
         confirms: For a confirmation, the id of the result that it confirms.
     """
 
-    def __init__(self, evaluation: Evaluation) -> None:
+    def __init__(
+        self, evaluation: Evaluation, whole: Callable[[Evaluation], Sequence[Normalizer]] | None = None
+    ) -> None:
         super().__init__({f"{evaluation.log_prefix}/{k}": v for k, v in _metrics(evaluation).items()})
-        self._evaluation = evaluation
+        self._evaluation, self._whole = evaluation, whole
         episodes = evaluation.episodes
         self.id: int = evaluation.id
         self.step: int = evaluation.step
@@ -66,12 +67,24 @@ class Result(dict[str, Any]):
         self.confirms: int | None = evaluation.confirms
         self.warnings: list[str] = list(evaluation.warnings)
         self.notes: list[str] = list(evaluation.notes)
-        self.normalizers: list[Normalizer] = list(evaluation.normalizers)
         self.returns: np.ndarray = episodes["return"].copy()
         self.lengths: np.ndarray = episodes["length"].copy()
         self.seeds: np.ndarray = episodes["seed"].copy()
         self.terminated: np.ndarray = episodes["terminated"].copy()
         self.truncated: np.ndarray = episodes["truncated"].copy()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy is cut off from its run."""
+        return {**vars(self), "normalizers": self.normalizers, "_whole": None}
+
+    @cached_property
+    def normalizers(self) -> list[Normalizer]:
+        """Items with ``model_id``, ``key``, ``count``, ``loc`` and ``scale``. Large ones are read from the snapshot."""
+        own = self._evaluation.normalizers
+        if self._whole is None or all(each.whole_shape is None for each in own):
+            return list(own)
+        whole = {(each.model_id, each.key): each for each in self._whole(self._evaluation)}
+        return [whole.get((each.model_id, each.key), each) for each in own]
 
     @property
     def interval(self) -> stats.Interval | None:

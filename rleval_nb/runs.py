@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rleval_nb.comparison import Comparison, compare_evaluations, compare_finals
-from rleval_nb.records import Evaluation, Failure
+from rleval_nb.errors import EvaluationError, warn_caller
+from rleval_nb.records import FEATURE_GROUPS, Evaluation, Failure, Finding, Normalizer, Notice
 from rleval_nb.result import Result
 from rleval_nb.run.history import History
 from rleval_nb.run.journal import Journal
+from rleval_nb.run.reader import Reader
 from rleval_nb.view import display, summary
 from rleval_nb.view.report import write_report
 
@@ -29,11 +31,29 @@ class Run:
 
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
+        self._heard: Notice | None = None
 
     @property
     def _history(self) -> History:
-        self._journal.refresh()
-        return self._journal.history
+        (journal := self._journal).refresh()
+        if journal.is_reader and journal.problem not in (None, self._heard):
+            self._heard = journal.problem
+            warn_caller(str(journal.problem and journal.problem.finding), RuntimeWarning)
+        return journal.history
+
+    def _whole_normalizers(self, evaluation: Evaluation) -> Sequence[Normalizer]:
+        from rleval_nb.snapshot.snapshot import kept_normalizers
+
+        try:
+            return kept_normalizers(self._journal, evaluation)
+        except EvaluationError as error:
+            text = f"Large normalisers are given as the means of {FEATURE_GROUPS} groups of features. {error}"
+        if "summarised-statistics" not in self._journal.mute:
+            warn_caller(str(Finding("summarised-statistics", text)), UserWarning)
+        return ()
+
+    def _result(self, evaluation: Evaluation) -> Result:
+        return Result(evaluation, self._whole_normalizers)
 
     def _find(self, result: Result) -> Evaluation:
         if not isinstance(result, Result):
@@ -50,21 +70,32 @@ class Run:
         return self._journal.history.name
 
     @property
+    def tags(self) -> dict[str, str | float]:
+        """The strings and numbers that describe it."""
+        return dict(self._history.opening.tags)
+
+    @property
     def results(self) -> list[Result]:
         """All results, oldest first. A confirmation has the id that it confirms in ``confirms``."""
-        return [Result(evaluation) for evaluation in list(self._history.evaluations)]
+        return [self._result(evaluation) for evaluation in list(self._history.evaluations)]
 
     @property
     def latest(self) -> Result | None:
         """The newest result, confirmations aside."""
         latest = self._history.latest
-        return Result(latest) if latest else None
+        return self._result(latest) if latest else None
+
+    @property
+    def final(self) -> Result | None:
+        """The last result of the curve: of the current attempt at training, and no Snapshot scored again."""
+        final = self._history.curve.final
+        return self._result(final) if final else None
 
     @property
     def best(self) -> Result | None:
         """The highest mean under the current settings, confirmations aside, and the earliest on ties."""
         best = self._history.best
-        return Result(best) if best else None
+        return self._result(best) if best else None
 
     @property
     def failures(self) -> list[Failure]:
@@ -75,12 +106,12 @@ class Run:
         """The weights and statistics behind ``result``.
 
         Raises:
-            EvaluationError: They were not kept. Only the best, the latest and pinned ones are.
+            EvaluationError: They were thinned out. The message names the nearest that are kept.
             RuntimeError: Their file is damaged.
         """
-        from rleval_nb.snapshot import files
+        from rleval_nb.snapshot.snapshot import kept_snapshot
 
-        return files.opened(self._journal.snapshot(self._find(result)), self._journal.mute)
+        return kept_snapshot(self._journal, self._find(result))
 
     def pin(self, result: Result) -> None:
         """Keeps the snapshot of ``result`` for good.
@@ -103,7 +134,7 @@ class Run:
         return plotly_figure(self._history, name)
 
     def to_pandas(self) -> "pd.DataFrame":
-        """A row for each episode: its result's id and step, and its seed, return, length, ending and success."""
+        """A row for each episode: its result's id, step and place, and its seed, return, length, ending and success."""
         from rleval_nb.view.table import episode_frame
 
         return episode_frame(self._history)
@@ -126,7 +157,7 @@ def load_run(path: str | os.PathLike[str]) -> Run:
         FileNotFoundError: There is no run in ``path``.
         RuntimeError: The run is damaged, foreign or of a newer format.
     """
-    return Run(Journal.for_reading(Path(path)))
+    return Run(Reader(Path(path)))
 
 
 def report(runs: Iterable[Run], path: str | os.PathLike[str]) -> Path:
@@ -134,7 +165,8 @@ def report(runs: Iterable[Run], path: str | os.PathLike[str]) -> Path:
 
     Args:
         runs: One or more, or a TypeError. Those with the same name are grouped, as seeds of one setting.
-        path: The file, whose folders are made. A folder raises IsADirectoryError.
+        path: The file, whose folders are made. A folder raises IsADirectoryError, and a stored run's own file
+            FileExistsError.
     """
     listed = list(runs) if isinstance(runs, Iterable) else [runs]
     if not listed or not all(isinstance(run, Run) for run in listed):
@@ -143,11 +175,11 @@ def report(runs: Iterable[Run], path: str | os.PathLike[str]) -> Path:
 
 
 def _finals(runs: object) -> list[Evaluation]:
-    if not isinstance(runs, list | tuple) or not runs or not all(hasattr(run, "latest") for run in runs):
+    if not isinstance(runs, list | tuple) or not runs or not all(hasattr(run, "final") for run in runs):
         raise TypeError("compare takes two results, such as run.best and run.latest, or two non-empty lists of runs.")
-    if empty := [run.name for run in runs if run.latest is None]:
+    if empty := [run.name for run in runs if run.final is None]:
         raise ValueError(f"The run {empty[0]!r} has no results yet. Evaluate it, or leave it out.")
-    return [run.latest._evaluation for run in runs]
+    return [run.final._evaluation for run in runs]
 
 
 def compare(a: Result | Sequence[Run], b: Result | Sequence[Run]) -> Comparison:

@@ -7,7 +7,7 @@ import numpy as np
 
 from rleval_nb import Result, Run
 from rleval_nb.records import EPISODE, Evaluation, Normalizer
-from rleval_nb.run.journal import Journal
+from rleval_nb.run.opening import opened
 
 SAMPLE = Path(__file__).parent / "data" / "run_format_1"
 
@@ -33,7 +33,8 @@ def drifting_normalizer(features, progress):
 
 
 def journal_of(name="synthetic", folder=None):
-    return Journal.for_writing(folder, name, {}, keep_best=3, mute=frozenset())
+    with opened(folder, {}, name=name) as journal:
+        return journal
 
 
 def run_of(returns_by_evaluation, steps=None, name="synthetic", features=0, folder=None):

@@ -75,6 +75,11 @@ class Agent(Protocol):
         """A copy for a worker, which shares nothing with the live policy."""
         return copy.deepcopy(policy)
 
+    @classmethod
+    def template(cls, policy: object) -> object:
+        """What the workers' copies are made from. It may leave out values that each snapshot brings."""
+        return cls.copy(policy)
+
     @contextmanager
     def playing(self, weights: Weights | None, exploration_type: str) -> Iterator[list[Finding]]:
         """Holds one snapshot for the length of an evaluation."""

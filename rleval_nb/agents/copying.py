@@ -13,6 +13,7 @@ from rleval_nb.adapters import references, torch_internals, weights
 from rleval_nb.errors import EvaluationError, message_of
 from rleval_nb.records import Finding
 
+_LARGE = 2**18  # elements
 _HARMLESS_IN_HOOKS = (
     *(types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type),
     *(bool, int, float, str, tuple, types.NoneType),
@@ -34,8 +35,15 @@ def _check_hooks(module: nn.Module) -> None:
             _refuse(f"the forward hook {hook.__name__} on its {type(module).__name__} shares state with training")
 
 
-def _deep_copy(policy: object, originals: list[object]) -> object:
-    memo: dict[int, object] = {}
+def _hollows(policy: object) -> dict[int, object]:
+    """Stand-ins for the large parameters, which take no memory until they are copied."""
+    parameters = policy.parameters() if isinstance(policy, nn.Module) else ()
+    dense = (each for each in parameters if type(each) is nn.Parameter and each.layout == torch.strided)
+    large = (each for each in dense if each.numel() >= _LARGE and each.is_contiguous() and each.is_floating_point())
+    return {id(each): nn.Parameter(each.new_zeros(()).expand(each.shape), each.requires_grad) for each in large}
+
+
+def _deep_copy(policy: object, originals: list[object], memo: dict[int, object]) -> object:
     for item in originals:
         if isinstance(item, torch.Tensor) and not item.is_leaf:  # such as weight_norm's product
             memo[id(item)] = item.detach().clone()
@@ -48,13 +56,13 @@ def _deep_copy(policy: object, originals: list[object]) -> object:
         _refuse(f"copying it raised {message_of(error)}")
 
 
-def copy_apart(policy: object) -> object:
+def copy_apart(policy: object, hollow: bool = False) -> object:
     """An eager copy that shares no module or weight with ``policy``."""
     policy = torch_internals.uncompiled(policy)
     if isinstance(policy, LossModule):
         raise TypeError("policy is a loss module. Pass the actor inside it, such as loss.actor_network.")
     originals = references.reachable(policy)
-    duplicate = _deep_copy(policy, originals)
+    duplicate = _deep_copy(policy, originals, _hollows(policy) if hollow else {})
     own: set[int] = set()
     if isinstance(duplicate, nn.Module):
         torch_internals.strip_compilation(duplicate)

@@ -33,6 +33,10 @@ class TorchAgent(Agent):
     load = staticmethod(weights.load_weights)
     copy = staticmethod(copy_apart)
 
+    @classmethod
+    def template(cls, policy: object) -> object:
+        return copy_apart(policy, hollow=cls.has_state(policy))
+
     @staticmethod
     def has_state(policy: object) -> bool:
         return isinstance(policy, nn.Module)

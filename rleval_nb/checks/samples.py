@@ -30,7 +30,7 @@ class Samples(Check):
                 text += " Expect them to move as training collects more."
                 yield Finding("few-samples", text, is_note=(each.count or 0) >= TOO_FEW_SAMPLES)
             same = (b for b in earlier if (b.model_id, b.key, b.count) == (each.model_id, each.key, each.count))
-            if any(np.array_equal(before.loc, each.loc) for before in same):
+            if any(np.array_equal(before.summary().loc, each.summary().loc) for before in same):
                 cure = "A collector may be updating a clone of it: pass the collector as train_env."
                 text = f"{each.naming()}: the statistics stand still while training advances. The count has stayed at "
                 text += f"{each.count:,.0f}. {'It is frozen in training.' if each.frozen_in_training else cure}"

@@ -1,80 +1,68 @@
-"""The busy policies, as a state machine with no locks and no threads."""
+"""The busy policies, as a state machine with no threads."""
 
-from collections import deque
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from rleval_nb import threads
 from rleval_nb.engine.requests import Request
+from rleval_nb.records import Notice
 
 BUSY_POLICIES = ("latest", "skip", "queue", "error")
 MAX_WAITING = 64  # each waiting request holds a copy of the weights
 
 Origin = Literal["call", "trigger", "tick", "click"]
-Ending = Literal["served", "cancelled", "replaced"]
 Admission = Literal["accept", "skip", "busy", "full"]
 
 # Someone is waiting for a call or a click, so busy policies leave those alone.
 _AUTOMATIC = ("trigger", "tick")
 
+_ENDED: Future[Any] = Future()
+_ENDED.cancel()
+
+
+def _new_future() -> Future[Any]:
+    future: Future[Any] = Future()
+    future._condition = threads.Condition()
+    return future
+
 
 @dataclass(eq=False)
 class Ticket:
-    """A submitted request, and all that is known of its progress."""
+    """A submitted request, and all that is known of its progress. It is pending until its future is done."""
 
     origin: Origin
     request: Request[object] | None  # dropped at the end, with its copy of the weights
-    future: Future[Any] = field(default_factory=Future)  # running once it is too late to cancel
+    future: Future[Any] = field(default_factory=_new_future)  # running once it is too late to cancel
     episodes: list[tuple[float, int]] = field(default_factory=list)
-    ending: Ending | None = None
-
-    def end(self, ending: Ending) -> None:
-        assert self.ending is None, f"a request that was {self.ending} cannot become {ending}"
-        self.ending, self.request = ending, None
-        self.future.cancel()  # unless it has its outcome
+    hang: Notice | None = None
 
 
 @dataclass
 class Backlog:
+    """All follows from one list and from its futures, so that an interrupt cannot leave two facts at odds."""
+
     policy: str
-    running: Ticket | None = None
-    waiting: deque[Ticket] = field(default_factory=deque)
+    tickets: list[Ticket] = field(default_factory=list)  # the first is running
+
+    def prune(self) -> bool:
+        """Whether any had ended."""
+        ended = [each for each in self.tickets if each.future.done()]
+        for each in ended:  # an error's traceback leads here, so the future would close a cycle around the weights
+            each.request, each.future = None, _ENDED
+        self.tickets = [each for each in self.tickets if each not in ended]
+        return bool(ended)
 
     @property
-    def pending(self) -> bool:
-        return self.running is not None or bool(self.waiting)
+    def running(self) -> Ticket | None:
+        return next(iter(self.tickets), None)
 
     def admission(self, origin: Origin) -> Admission:
-        if origin in _AUTOMATIC and self.pending and self.policy in ("skip", "error"):
+        if origin in _AUTOMATIC and self.tickets and self.policy in ("skip", "error"):
             return "skip" if self.policy == "skip" else "busy"
         replaces = origin in _AUTOMATIC and self.policy == "latest"
-        return "full" if origin != "call" and not replaces and len(self.waiting) >= MAX_WAITING else "accept"
+        return "full" if origin != "call" and not replaces and len(self.tickets) > MAX_WAITING else "accept"
 
-    def add(self, ticket: Ticket) -> None:
-        """Takes one that ``admission`` accepts."""
-        if ticket.origin in _AUTOMATIC and self.policy == "latest":
-            for older in [each for each in self.waiting if each.origin in _AUTOMATIC]:
-                self.waiting.remove(older)
-                older.end("replaced")
-        self.waiting.append(ticket)
-        self._advance()
-
-    def _advance(self) -> None:
-        if self.running is None and self.waiting:
-            self.running = self.waiting.popleft()
-
-    def finish(self, ticket: Ticket, ending: Ending) -> None:
-        """Ends a request, unless it has ended already."""
-        if ticket.ending is not None:
-            return
-        ticket.end(ending)
-        if ticket is self.running:
-            self.running = None
-        else:
-            self.waiting.remove(ticket)
-        self._advance()
-
-    def cancel(self) -> None:
-        for ticket in [*self.waiting, self.running]:
-            if ticket is not None and not ticket.future.running():
-                self.finish(ticket, "cancelled")
+    def replaced_by(self, origin: Origin) -> list[Ticket]:
+        replaces = origin in _AUTOMATIC and self.policy == "latest"
+        return [each for each in self.tickets[1:] if replaces and each.origin in _AUTOMATIC]

@@ -1,6 +1,7 @@
 """The only owner of a request's state: the backlog, the lock around it, and the thread that serves it."""
 
-import atexit
+import os
+import queue
 import threading
 import time
 import weakref
@@ -8,19 +9,23 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
-from rleval_nb.engine import subscribers
+from rleval_nb import threads
+from rleval_nb.engine import watchdog
 from rleval_nb.engine.backlog import MAX_WAITING, Admission, Backlog, Origin, Ticket
 from rleval_nb.engine.python_warnings import warnings_as_notes
 from rleval_nb.engine.requests import Replay, Request, Score, T
 from rleval_nb.engine.scoring import Scorer
 from rleval_nb.errors import Cancelled, EvaluationError, message_of, traceback_of
 from rleval_nb.records import Evaluation, Failure, Finding, Notice, Status
-from rleval_nb.run.journal import Journal
+from rleval_nb.run.writer import Writer
 from rleval_nb.workers.backends import Worker
+from rleval_nb.workers.progress import place_of
 
+_RETRY_SECONDS = (0.25, 30.0)  # the first and the longest pause, between tries to write to a folder that fails
 _SLICE_SECONDS = 0.05
 _QUEUE_FULL = Finding(
     "queue-full",
@@ -28,21 +33,35 @@ _QUEUE_FULL = Finding(
     "Evaluate less often, or use busy_policy='latest'.",
 )
 
-_engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+_NO_THREAD = Finding(
+    "background-error", "No thread could be started, so nothing was evaluated. Raise the limit on threads."
+)
+
+engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 
-@atexit.register
-def _stop_all() -> None:
-    # A daemon thread that is inside torch when the interpreter exits aborts the process.
-    for engine in list(_engines):
-        engine.shutdown(timeout=5)
-    subscribers.warn_of_everything()
+def _after_fork() -> None:
+    for engine in engines:
+        engine.start_afresh()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 class Refused(EvaluationError):
     def __init__(self, admission: Admission) -> None:
         super().__init__(str(_QUEUE_FULL) if admission == "full" else "An evaluation is pending.")
         self.admission = admission
+
+
+@dataclass
+class _Shift:
+    """One thread's turn at serving."""
+
+    thread: threading.Thread
+    worker: Worker
+    ticket: Ticket | None = None
 
 
 class Engine:
@@ -52,37 +71,72 @@ class Engine:
     """
 
     def __init__(
-        self, journal: Journal, scorer: Scorer, *, worker: Callable[[], Worker], busy_policy: str, idle_seconds: float
+        self, journal: Writer, scorer: Scorer, *, worker: Callable[[], Worker], busy_policy: str, idle_seconds: float
     ) -> None:
-        self._journal, self._scorer, self._make_worker, self._idle_seconds = journal, scorer, worker, idle_seconds
-        self._backlog = Backlog(busy_policy)
-        self._changed = threading.Condition()
+        self.journal, self._scorer, self._make_worker = journal, scorer, worker
+        self._busy_policy, self._idle_seconds = busy_policy, idle_seconds
+        self.start_afresh()
+        self.unread: deque[Evaluation] = deque()  # the results of trigger_eval
+        final = journal.history.curve.final
+        self.count = final.step + 1 if final and final.counted else 0  # the step of the next counted request
+        for earlier in list(engines):  # a re-run cell leaves its old evaluator alive in ``Out``
+            earlier.rest()
+        engines.add(self)
+
+    def start_afresh(self) -> None:
+        """Also for a forked child, which has neither the parent's threads nor its requests."""
+        self._backlog = Backlog(self._busy_policy)
+        self._changed = threads.Condition()
+        self._waiters: set[queue.SimpleQueue[None]] = set()
         self._thread: threading.Thread | None = None  # the one that may take requests
         self._threads: list[threading.Thread] = []
         self._resting = False
-        self.unread: deque[Evaluation] = deque()  # the results of trigger_eval
-        latest = journal.history.latest
-        self.count = latest.step + 1 if latest and latest.counted else 0  # the step of the next counted request
-        for earlier in list(_engines):  # a re-run cell leaves its old evaluator alive in ``Out``
-            earlier.rest()
-        _engines.add(self)
+
+    def _settle(self, has_changed: bool = False) -> None:
+        """Does all that follows from the backlog. Each call begins with it, to mend what an interrupt cut short."""
+        with self._changed:
+            has_changed |= self._backlog.prune()
+            if self._backlog.tickets and not (self._thread and self._thread.is_alive()):
+                self.start()
+            if has_changed or self._backlog.tickets:
+                self._changed.notify_all()
+            if has_changed:
+                for waiter in self._waiters.copy():
+                    waiter.put(None)
+                self._publish_status()
 
     @property
     def pending(self) -> bool:
         with self._changed:
-            return self._backlog.pending
+            self._settle()
+            return bool(self._backlog.tickets)
+
+    @property
+    def is_hanging(self) -> bool:
+        return (ticket := self._backlog.running) is not None and ticket.hang is not None
 
     @property
     def on_own_thread(self) -> bool:
         return threading.current_thread() in self._threads
 
+    def _miss(self, how: str) -> None:
+        self.journal.count_missed(how)
+        self._publish_status()
+
     def admit(self, origin: Origin) -> None:
-        """Raises Refused if the busy policy turns a request away. Ask before copying weights for one."""
+        """Applies the busy policy, or raises Refused. Ask before copying weights, so that a replaced copy goes."""
         with self._changed:
-            if (admission := self._backlog.admission(origin)) == "full":
-                self._journal.report(_QUEUE_FULL)
-        if admission != "accept":
-            raise Refused(admission)
+            self._settle()
+            if (admission := self._backlog.admission(origin)) == "accept":
+                for ticket in self._backlog.replaced_by(origin):
+                    ticket.future.cancel()
+                    self._miss("replaced")
+                return
+            if admission == "full":
+                self.journal.report(_QUEUE_FULL)
+            if admission != "busy" or origin != "trigger":  # that one's caller gets an error
+                self._miss("skipped")
+        raise Refused(admission)
 
     def submit(self, request: Request[T], origin: Origin) -> Future[T]:
         """The future gets the request's value or an EvaluationError, or is cancelled. Raises Refused."""
@@ -91,11 +145,11 @@ class Engine:
             ticket = Ticket(origin, request)
             if isinstance(request, Score) and request.counted:
                 ticket.request, self.count = replace(request, step=self.count), self.count + 1
-            self._backlog.add(ticket)
-            ticket.future.add_done_callback(partial(self._end, weakref.ref(ticket)))
-            self.start()
-            self._notify()
-            return ticket.future
+            (future := ticket.future).add_done_callback(partial(_settle_if_alive, weakref.ref(self)))
+            self._resting = False
+            self._backlog.tickets.append(ticket)
+            self._settle(has_changed=True)
+            return future
 
     def call(self, request: Request[T], meanwhile: Callable[[], object]) -> T:
         """Submits a request and waits for its value. An interrupt cancels it."""
@@ -104,34 +158,51 @@ class Engine:
         future = self.submit(request, "call")
         try:
             self.wait_until(future.done, None, meanwhile)
+            if future.cancelled():
+                raise EvaluationError("The evaluation was cancelled.")
+            return future.result()
         finally:
             future.cancel()
-        if future.cancelled():
-            raise EvaluationError("The evaluation was cancelled.")
-        return future.result()
+            del future  # or its error would be in a cycle with this frame, and keep the weights
 
     def wait_until(self, ready: Callable[[], bool], timeout: float | None, meanwhile: Callable[[], object]) -> None:
         """Blocks until ``ready()``, and calls ``meanwhile`` about twenty times a second."""
         deadline = float("inf") if timeout is None else time.monotonic() + timeout
-        while not self.on_own_thread:  # a callback that waits would wait for itself
-            with self._changed:
-                remaining = deadline - time.monotonic()
-                if remaining <= 0 or self._changed.wait_for(ready, min(remaining, _SLICE_SECONDS)):
-                    return
-            meanwhile()
+        self._waiters.add(waiter := queue.SimpleQueue[None]())
+        try:
+            while not self.on_own_thread:  # a callback that waits would wait for itself
+                with self._changed:
+                    self._settle()
+                    if (remaining := deadline - time.monotonic()) <= 0 or ready():
+                        return
+                with suppress(queue.Empty):
+                    waiter.get(timeout=min(remaining, _SLICE_SECONDS))
+                meanwhile()
+        finally:
+            self._waiters.discard(waiter)
 
     def start(self) -> None:
         with self._changed:
-            self._resting = False
-            if self._thread is None:
-                thread = threading.Thread(target=self._work, name="rleval-worker", daemon=True)
-                thread.start()
-                self._thread, self._threads = thread, [*(each for each in self._threads if each.is_alive()), thread]
+            thread = threading.Thread(target=self._work, name="rleval-worker", daemon=True)
+            self._thread, self._threads = thread, [*(each for each in self._threads if each.is_alive()), thread]
+            if not threads.start(thread):
+                tickets, self._backlog.tickets, self._thread = self._backlog.tickets, [], None
+                for ticket in tickets:
+                    ticket.future.set_exception(EvaluationError(str(_NO_THREAD)))
+                self.journal.report(_NO_THREAD)
 
-    def cancel(self) -> None:
+    def cancel(self) -> tuple[int, ...]:
+        """Gives the steps of the evaluations that will have no result."""
         with self._changed:
-            self._backlog.cancel()
-            self._notify()
+            self._settle()
+            steps = []
+            for ticket in reversed(self._backlog.tickets):
+                request, future = ticket.request, ticket.future
+                if future.cancel():
+                    steps += [request.step] if request is not None and not isinstance(request, Replay) else []
+                elif ticket.hang is not None and not future.done():  # in a callback, or on the disk
+                    future.set_exception(EvaluationError("The evaluation was cancelled."))
+            return tuple(reversed(steps))
 
     def rest(self) -> None:
         """Lets the thread end as soon as it has nothing to do."""
@@ -139,64 +210,100 @@ class Engine:
             self._resting = True
             self._changed.notify_all()
 
-    def shutdown(self, timeout: float | None) -> bool:
-        """Cancels everything. False if a thread is stuck: it is left behind, and can publish nothing."""
+    def stop(self) -> tuple[int, ...]:
+        """As ``cancel``, and lets the thread end."""
         with self._changed:
-            self._thread = None
-            self.cancel()
-            others = [thread for thread in self._threads if thread is not threading.current_thread()]
+            steps = self.cancel()
+            self.rest()
+            if not self._backlog.tickets:
+                self._thread = None
+            return steps
+
+    def join(self, timeout: float | None) -> bool:
+        """False if a thread is stuck: it is left behind, and can publish nothing."""
+        others = [each for each in self._threads if each.is_alive() and each is not threading.current_thread()]
         deadline = None if timeout is None else time.monotonic() + timeout
         for thread in others:
             thread.join(None if deadline is None else max(0, deadline - time.monotonic()))
         return not any(thread.is_alive() for thread in others)
-
-    def _notify(self) -> None:
-        self._changed.notify_all()
-        self._publish_status()
 
     def _publish_status(self) -> None:
         with self._changed:
             status, ticket = Status(), self._backlog.running
             if ticket is not None and (request := ticket.request) is not None:
                 total = 1 if isinstance(request, Replay) else request.settings.num_trajectories
-                status = Status(request.activity, request.step, total, ticket.episodes, len(self._backlog.waiting))
-            self._journal.publish(status)
+                waiting = len(self._backlog.tickets) - 1
+                status = Status(request.activity, request.step, total, ticket.episodes, waiting, ticket.hang)
+            self.journal.publish(status)
 
-    def _end(self, reference: "weakref.ref[Ticket]", future: Future[object]) -> None:
-        """Follows each future, so that cancelling one takes its request out of the backlog."""
+    def _look(self, shift: _Shift, still_seconds: float) -> bool:
+        """The watchdog's turn. False once the shift's thread may take no more requests."""
         with self._changed:
-            if (ticket := reference()) is not None and ticket.ending is None:
-                self._backlog.finish(ticket, "cancelled" if future.cancelled() else "served")
-                if self._backlog.pending and self._thread is None:
-                    self.start()
-                self._notify()
+            self._settle()
+            if self._thread is not shift.thread:
+                return False
+            if (ticket := self._backlog.running) is None or (request := ticket.request) is None:
+                return True
+            remote = shift.worker.progress().place  # a remote worker is killed when it is cancelled
+            if shift.ticket not in (None, ticket) and remote is None and still_seconds >= watchdog.CANCEL_SECONDS:
+                self._thread = None
+                self.journal.report(watchdog.LEFT_BEHIND, place_of(shift.thread.ident or 0).stack)
+                self._settle(has_changed=True)
+            elif still_seconds < watchdog.HANG_SECONDS:
+                had_hung, ticket.hang = ticket.hang is not None, None
+                self._settle(had_hung)
+            elif ticket.hang is None and shift.ticket in (None, ticket):
+                ticket.hang = watchdog.hang_notice(
+                    request.noun, request.step, remote or place_of(shift.thread.ident or 0)
+                )
+                self.journal.publish(ticket.hang)
+                self._settle(has_changed=True)
+            return True
 
     def _next(self) -> Ticket | None:
-        me = threading.current_thread()
+        """While it waits for one, it tries to store what the folder lacks."""
+        me, journal = threading.current_thread(), self.journal
+        deadline, pause = time.monotonic() + self._idle_seconds, _RETRY_SECONDS[0]
 
         def available() -> Ticket | None:
             ticket = self._backlog.running
             return None if self._thread is not me or ticket is None or ticket.future.running() else ticket
 
-        def may_end() -> bool:
-            return self._thread is not me or (self._resting and not self._backlog.pending)
+        def is_decided() -> bool:
+            return bool(available()) or self._thread is not me or (self._resting and not self._backlog.tickets)
 
-        with self._changed:
-            self._changed.wait_for(lambda: available() or may_end(), self._idle_seconds)
-            if self._thread is me and available() is None:
-                self._thread = None
-            return available()
+        while True:
+            with self._changed:
+                remaining = deadline - time.monotonic()
+                retries = journal.is_behind and pause < remaining
+                if self._changed.wait_for(is_decided, pause if retries else remaining) or not retries:
+                    if self._thread is me and available() is None:
+                        self._thread = None
+                    return available()
+            with journal.reporting("Storing the run"):
+                journal.save()
+            pause = min(2 * pause, _RETRY_SECONDS[1])
 
     def _work(self) -> None:
-        worker = self._make_worker()
+        shift = _Shift(threading.current_thread(), worker := self._make_worker())
         with suppress(Exception), warnings_as_notes():  # the first job tries again, and fails with the cause
             worker.start()
+
+        def progress() -> object:
+            return (
+                (ticket := shift.ticket or self._backlog.running),
+                ticket and len(ticket.episodes),
+                worker.progress().beats,
+            )
+
         try:
-            while (ticket := self._next()) is not None:
-                self._serve(ticket, worker)
-                del ticket
+            with watchdog.watching(progress, partial(self._look, shift)):
+                for shift.ticket in iter(self._next, None):
+                    self._serve(shift.ticket, worker)
+                    shift.ticket = None
+                    self._settle()
         finally:
-            with self._journal.reporting("Closing the evaluation's envs"), warnings_as_notes():
+            with self.journal.reporting("Closing the evaluation's envs"), warnings_as_notes():
                 worker.close()
 
     def _conclude(self, ticket: Ticket, request: Request[object], worker: Worker) -> object:
@@ -206,50 +313,54 @@ class Engine:
 
         start = time.perf_counter()
         with warnings_as_notes() as notes:
-            job = request.job(self._journal.history)
-            outcome = worker.run(job, on_episode, lambda: ticket.ending is not None)
+            job = request.job(self.journal.history)
+            outcome = worker.run(job, on_episode, lambda: ticket.request is None)
         outcome.findings += notes
         outcome.seconds, outcome.provenance["request"] = time.perf_counter() - start, ticket.origin
-        return request.conclude(job, outcome, self._scorer, self._journal)
+        return request.conclude(job, outcome, self._scorer, self.journal)
 
     def _commit(self, ticket: Ticket) -> bool:
         """Whether the request was not cancelled. From now on it cannot be."""
-        future = ticket.future
         with self._changed:
-            if future.running() or (not future.cancelled() and future.set_running_or_notify_cancel()):
-                return True
-            self._end(weakref.ref(ticket), future)  # an interrupt may have cut its cancellation short
-            return False
+            future = ticket.future
+            return future.running() or (not future.done() and future.set_running_or_notify_cancel())
 
     def _serve(self, ticket: Ticket, worker: Worker) -> None:
         if (request := ticket.request) is None:  # cancelled just now
             return
         try:
             conclusion = self._conclude(ticket, request, worker)
-            if not self._commit(ticket):
-                return
-            value = request.publish(conclusion, self._journal)
-            if ticket.origin == "trigger" and isinstance(value, Evaluation):
-                self.unread.append(value)
-            settle = partial(ticket.future.set_result, value)
+            if self._commit(ticket):
+                self._resolve(ticket, Future.set_result, request.publish(conclusion, self.journal))
         except BaseException as error:
-            if (isinstance(error, Cancelled) and ticket.ending) or not self._commit(ticket):
-                return
-            settle = partial(ticket.future.set_exception, self._fail(ticket, request, error))
+            if not (isinstance(error, Cancelled) and ticket.request is None) and self._commit(ticket):
+                self._resolve(ticket, Future.set_exception, self._fail(ticket, request, error))
+
+    def _resolve(self, ticket: Ticket, set_on: Callable[[Future[Any], Any], None], value: object) -> None:
         with self._changed:  # so that whoever sees it done also sees that it is no longer pending
-            settle()
+            if not ticket.future.done():
+                if ticket.origin == "trigger" and isinstance(value, Evaluation):
+                    self.unread.append(value.summary())
+                set_on(ticket.future, value)
 
     def _fail(self, ticket: Ticket, request: Request[object], error: BaseException) -> EvaluationError:
         """Records a failure, and gives the error for its future. A replay has no number to lose."""
         is_replay = isinstance(request, Replay)
-        text = f"The {'replay' if is_replay else 'evaluation'} at step {request.step:,} failed: {message_of(error)}"
-        with self._journal.reporting("Recording a failure"):  # whatever happens, the future gets its error
+        text = f"The {request.noun} at step {request.step:,} failed: {message_of(error)}"
+        with self.journal.reporting("Recording a failure"):  # whatever happens, the future gets its error
+            request.failed(error)
             if not is_replay:
-                self._journal.add(Failure(request.step, message_of(error), traceback_of(error), time.time()))
+                self.journal.add(Failure(request.step, message_of(error), traceback_of(error), time.time()))
             if not is_replay and ticket.origin != "call":
-                self._journal.publish(Notice(Finding("evaluation-failed", f"{text} (see run.failures)")))
+                self.journal.publish(Notice(Finding("evaluation-failed", f"{text} (see run.failures)")))
         if isinstance(error, EvaluationError):
             return error
         explained = EvaluationError(text)
         explained.__cause__ = error
         return explained
+
+
+def _settle_if_alive(reference: "weakref.ref[Engine]", _future: Future[Any]) -> None:
+    """Follows each future, so that cancelling one takes its request out of the backlog."""
+    if (engine := reference()) is not None:
+        engine._settle()

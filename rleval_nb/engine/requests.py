@@ -4,14 +4,15 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from rleval_nb.engine.scoring import Scorer
-from rleval_nb.errors import EvaluationError, require_extra
-from rleval_nb.records import Evaluation, Recording
+from rleval_nb.errors import BLAMES_STATISTICS, EvaluationError, require_extra
+from rleval_nb.records import MAX_FEATURES, Evaluation, Finding, Recording
 from rleval_nb.rollout.job import Job, Outcome, Settings
 from rleval_nb.run.history import History
-from rleval_nb.run.journal import Journal
+from rleval_nb.run.snapshots import Keepable
+from rleval_nb.run.writer import Writer
 from rleval_nb.snapshot import files
 from rleval_nb.snapshot.capture import Given, Sources
-from rleval_nb.snapshot.snapshot import Snapshot
+from rleval_nb.snapshot.snapshot import Snapshot, kept_snapshot
 
 T = TypeVar("T", covariant=True)
 
@@ -25,6 +26,7 @@ class Request(Generic[T]):
     """Its future gets a ``T``. By itself it plays a snapshot, and gives the Outcome without recording it."""
 
     activity: ClassVar[str] = "evaluating"
+    noun: ClassVar[str] = "evaluation"
     snapshot: Snapshot | Exception  # or why it could not be taken
     step: int
     counted: bool  # the step only counts requests
@@ -35,13 +37,28 @@ class Request(Generic[T]):
             raise self.snapshot
         return Job(self.snapshot._contents, self.step, self.settings)
 
-    def conclude(self, job: Job, outcome: Outcome, scorer: Scorer, journal: Journal) -> object:
+    def conclude(self, job: Job, outcome: Outcome, scorer: Scorer, journal: Writer) -> object:
         """Runs while the request can still be cancelled, so it changes nothing."""
         return outcome
 
-    def publish(self, conclusion: Any, journal: Journal) -> T:
+    def publish(self, conclusion: Any, journal: Writer) -> T:
         """Returns the value of the request's future."""
         return conclusion
+
+    def failed(self, error: BaseException) -> None:
+        """Hears why it has no value."""
+
+
+def _keepable(snapshot: Snapshot, is_stored: bool) -> tuple[Keepable, Finding | None]:
+    """With a warning, if a file would lack some or all of it."""
+    keepable = Keepable(snapshot, snapshot._contents.size)
+    if not is_stored:
+        return keepable, None
+    try:
+        encoded = files.Encoded(snapshot._contents, snapshot.step)
+    except EvaluationError as error:
+        return keepable, Finding("unstored-snapshot", f"{error} It stays in memory only, and the result is stored.")
+    return replace(keepable, write=encoded.write, is_whole=encoded.omission is None), encoded.omission
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,32 +66,50 @@ class Score(Request[Evaluation]):
     """Evaluates a new snapshot, and gives its Evaluation."""
 
     sources: Sources
+    is_old: bool = False  # its weights are a Snapshot's
+    is_repeat: bool = False  # a click asks for it again, perhaps long after
+    mark: int = 0  # among the rewinds
 
     @classmethod
     def of(cls, sources: Sources, given: Given, step: int | None, settings: Settings) -> Self:
         """Never raises: a snapshot that cannot be taken makes a request that fails."""
         step = sources.step_for(given) if step is None else step
+        is_old, mark = sources.is_old(given), sources.rewinds.mark()
         snapshot: Snapshot | Exception
         try:
             snapshot = sources.capture(given, step)
         except Exception as error:
             snapshot = error
-        return cls(snapshot=snapshot, step=step or 0, counted=step is None, settings=settings, sources=sources)
+        own: dict[str, Any] = {"sources": sources, "is_old": is_old, "mark": mark}
+        return cls(snapshot=snapshot, step=step or 0, counted=step is None, settings=settings, **own)
 
-    def conclude(self, job: Job, outcome: Outcome, scorer: Scorer, journal: Journal) -> tuple[object, ...]:
-        kept, content = Snapshot(job.contents.as_applied(outcome.statistics), job.step), None
-        if journal.folder is not None:
-            content, left_out = files.to_bytes(kept)
-            outcome.findings += left_out
-        previous = journal.history.last_settled
-        if previous and (previous.counted or self.counted or job.contents.sources["weights"] == "snapshot"):
+    def conclude(self, job: Job, outcome: Outcome, scorer: Scorer, journal: Writer) -> tuple[Evaluation, Keepable]:
+        final, previous = journal.history.curve.final, journal.history.last_settled
+        aside = self.is_old or (self.is_repeat and final is not None and self.step < final.step)
+        if aside and final is not None and not (final.aside or self.counted) and self.step > final.step:
+            text = "A Snapshot never moves the curve or run.final, even if it is newer. For that, pass the weights."
+            outcome.findings.append(Finding("off-curve", text, is_note=True))
+        if previous and (previous.counted or self.counted or aside):
             previous = None
-        return replace(scorer.score(job, outcome, previous), counted=self.counted), kept, content
+        draft = replace(scorer.score(job, outcome, previous), counted=self.counted, aside=aside)
+        large = tuple(each for each in draft.normalizers if each.size > MAX_FEATURES)
+        kept = Snapshot(replace(job.contents.as_applied(outcome.statistics), normalizers=large), job.step)
+        keepable, warning = _keepable(kept, journal.folder is not None)
+        if warning is not None and warning.code not in journal.mute:
+            draft = replace(draft, warnings=(*draft.warnings, str(warning)))
+        return draft, keepable
 
-    def publish(self, conclusion: tuple[Evaluation, Snapshot, bytes | None], journal: Journal) -> Evaluation:
+    def publish(self, conclusion: tuple[Evaluation, Keepable], journal: Writer) -> Evaluation:
         assert isinstance(self.snapshot, Snapshot)
-        self.sources.remember(self.snapshot)
-        return journal.add_evaluation(*conclusion)
+        draft, keepable = conclusion
+        if not self.is_old:
+            self.sources.last_entries.did_fit(self.snapshot._contents)
+        back_to = None if draft.aside or self.counted else self.sources.rewinds.settle(self.mark)
+        return journal.add_evaluation(replace(draft, back_to=back_to), keepable)
+
+    def failed(self, error: BaseException) -> None:
+        if isinstance(self.snapshot, Snapshot) and vars(error).get(BLAMES_STATISTICS):
+            self.sources.last_entries.did_not_fit(self.snapshot._contents)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,9 +119,12 @@ class _Revisit(Request[T]):
     result: Evaluation
 
     @classmethod
-    def _about(cls, journal: Journal, result: Evaluation, settings: Settings, **more: int) -> Self:
-        kept = files.opened(journal.snapshot(result), journal.mute)
+    def _about(cls, journal: Writer, result: Evaluation, settings: Settings, **more: int) -> Self:
+        kept = kept_snapshot(journal, result)
         return cls(snapshot=kept, step=result.step, counted=result.counted, settings=settings, result=result, **more)
+
+    def job(self, history: History) -> Job:
+        return replace(super().job(history), repeats=self.result.settings)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,21 +134,21 @@ class Confirm(_Revisit[Evaluation]):
     activity = "confirming"
 
     @classmethod
-    def of(cls, journal: Journal, chosen: Evaluation | None, settings: Settings, episodes: int) -> Self:
+    def of(cls, journal: Writer, chosen: Evaluation | None, episodes: int) -> Self:
         if (chosen := chosen or journal.history.best) is None:
             raise EvaluationError("There is nothing to confirm yet. Evaluate at least once first.")
         chosen = journal.history.by_id[chosen.confirms or chosen.id]
-        return cls._about(journal, chosen, replace(settings, num_trajectories=episodes))
+        return cls._about(journal, chosen, replace(Settings.of(chosen), num_trajectories=episodes))
 
     def job(self, history: History) -> Job:
         ends = (e.settings["seed"] + len(e.episodes) + e.provenance["batch_size"] for e in history.evaluations)
         seed = max([self.settings.seed + _CONFIRMATION_OFFSET, *ends])
         return replace(super().job(history), settings=replace(self.settings, seed=seed))
 
-    def conclude(self, job: Job, outcome: Outcome, scorer: Scorer, journal: Journal) -> Evaluation:
+    def conclude(self, job: Job, outcome: Outcome, scorer: Scorer, journal: Writer) -> Evaluation:
         return replace(scorer.score(job, outcome, None), counted=self.counted, confirms=self.result.id)
 
-    def publish(self, conclusion: Evaluation, journal: Journal) -> Evaluation:
+    def publish(self, conclusion: Evaluation, journal: Writer) -> Evaluation:
         return journal.add_evaluation(conclusion)
 
 
@@ -118,11 +156,11 @@ class Confirm(_Revisit[Evaluation]):
 class Replay(_Revisit[Recording]):
     """Plays one episode again with frames, and gives its Recording."""
 
-    activity = "replaying"
+    activity, noun = "replaying", "replay"
     episode: int
 
     @classmethod
-    def of(cls, journal: Journal, result: Evaluation, episode: int) -> Self:
+    def of(cls, journal: Writer, result: Evaluation, episode: int) -> Self:
         require_extra("av", "video", "A replay")
         if not 0 <= episode <= (last := len(result.episodes) - 1):
             raise IndexError(f"episode must be from 0 to {last} for this result, not {episode}.")
@@ -132,11 +170,11 @@ class Replay(_Revisit[Recording]):
         length = int(self.result.episodes["length"][self.episode])
         return replace(super().job(history), replay=self.episode, replay_length=length)
 
-    def conclude(self, job: Job, outcome: Outcome, scorer: Scorer, journal: Journal) -> Recording:
+    def conclude(self, job: Job, outcome: Outcome, scorer: Scorer, journal: Writer) -> Recording:
         recorded = float(self.result.returns[self.episode])
         assert outcome.recording is not None
         return replace(outcome.recording, result_id=self.result.id, episode=self.episode, recorded_return=recorded)
 
-    def publish(self, conclusion: Recording, journal: Journal) -> Recording:
+    def publish(self, conclusion: Recording, journal: Writer) -> Recording:
         journal.add(conclusion)
         return conclusion

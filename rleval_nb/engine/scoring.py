@@ -39,7 +39,7 @@ class Scorer:
             text = f"metrics_fn failed, so this result has no custom metrics: {message_of(error)}"
             outcome.findings.append(Finding("metrics-failed", text))
             return {}
-        taken = BUILT_IN_METRICS | (SUCCESS_RATES.keys() if self.config.success_key else set())
+        taken = BUILT_IN_METRICS | (SUCCESS_RATES.keys() if self.config.for_job(job).success_key else set())
         metrics = {}
         for key, value in returned.items():
             name = "/".join(map(str, key)) if isinstance(key, tuple) else str(key)
@@ -85,7 +85,8 @@ class Scorer:
 
     def score(self, job: Job, outcome: Outcome, previous: Evaluation | None) -> Evaluation:
         """``previous`` is an evaluation before this one, if both have real training steps."""
-        if (key := self.config.success_key) and not outcome.saw_success:
+        config = self.config.for_job(job)
+        if (key := config.success_key) and not outcome.saw_success:
             entries = ", ".join(f"'{key_label(each)}'" for each in outcome.entries)
             raise EvaluationError(
                 f"success_key={key_label(key)!r} appeared neither among the env's entries nor in its info dicts. "
@@ -98,7 +99,7 @@ class Scorer:
             draft = Evaluation(
                 step=job.step,
                 episodes=np.array([episode.record for episode in episodes], EPISODE),
-                settings={**outcome.settings, **job.settings.recorded, **self.config.recorded},
+                settings={**outcome.settings, **job.settings.recorded, **config.recorded},
                 provenance={**provenance, "backend": self.backend},
                 agent_returns={g: np.stack([e.agent_returns[g] for e in episodes]) for g in episodes[0].agent_returns},
                 metrics=self._metrics(job, outcome),

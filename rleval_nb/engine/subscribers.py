@@ -1,5 +1,6 @@
 """Those who follow a run besides its views: the logger, on_result, and the warnings of a script."""
 
+import os
 from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,6 +17,9 @@ from rleval_nb.result import Result
 _NOTICE_REPEATS = 3  # enough to show that it goes on, without a warning at every tick
 
 _with_unheard: set["Warner"] = set()
+
+if hasattr(os, "register_at_fork"):  # those are the parent's to hear
+    os.register_at_fork(after_in_child=_with_unheard.clear)
 
 
 class Logger(Protocol):

@@ -1,5 +1,6 @@
 """The evaluation envs of one worker."""
 
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from functools import cached_property
@@ -11,7 +12,7 @@ from torchrl.record import VideoRecorder
 
 from rleval_nb.adapters import stacks
 from rleval_nb.adapters.isolation import Draws, Stream
-from rleval_nb.envs import vmas
+from rleval_nb.envs import claims, vmas
 from rleval_nb.errors import Cancelled, EvaluationError
 from rleval_nb.normalizers import freezing
 
@@ -37,7 +38,9 @@ class Instances:
         self.is_borrowed = is_env(source)
         self.frozen = freezing.Frozen({}, {}, {}, {})
         self.is_cancelled: Callable[[], bool] = lambda: False
+        self.beats = 0  # how often it has asked
         self.built_vmas = False
+        self._claim: threading.Semaphore | None = None
 
     def _build(self) -> Any:
         if isinstance(self._source, str | gym.envs.registration.EnvSpec):
@@ -78,6 +81,7 @@ class Instances:
         """Up to ``count`` envs. Unless ``frozen`` is False, they have this evaluation's statistics."""
         while len(self._envs) < count and self._add():
             self.check_cancelled()
+        self._claim = self._claim or claims.claim(stacks.unwrap(self._envs[0]).core)
         for env in self._envs[:count] if frozen else ():
             if id(env) not in self._ready:
                 freezing.install(env, "env", self.frozen)
@@ -99,6 +103,7 @@ class Instances:
         return freezing.install(self.first, "env", frozen)
 
     def check_cancelled(self) -> None:
+        self.beats += 1
         if self.is_cancelled():
             raise Cancelled
 
@@ -122,8 +127,13 @@ class Instances:
     def release(self) -> None:
         """Ends an evaluation. A borrowed env goes back as it came, apart from its frozen normalisers."""
         self.is_cancelled = lambda: False
-        for env in self._envs if self.is_borrowed else ():
-            stacks.restore(env)
+        claim, self._claim = self._claim, None
+        if claim is not None:
+            try:
+                for env in self._envs if self.is_borrowed else ():
+                    stacks.restore(env)
+            finally:
+                claim.release()
 
     def close(self) -> None:
         built, self._envs = self._envs, []

@@ -1,19 +1,23 @@
 """What a worker is told, and what it answers."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 
 from rleval_nb.agents.base import Agent
 from rleval_nb.normalizers.statistics import Statistics
-from rleval_nb.records import Evaluation, Finding, Key, Recording, key_label
+from rleval_nb.records import Evaluation, Finding, Key, Recording, as_key, key_label
 from rleval_nb.rollout.episodes import Episode
 from rleval_nb.rollout.inputs import Moments
-from rleval_nb.snapshot.snapshot import Contents
+from rleval_nb.snapshot.contents import Contents
 
 _RECORDED = ("num_trajectories", "seed", "max_steps", "exploration_type")
+
+
+def _key_of(label: str) -> Key:
+    return as_key(label.split("."))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +25,7 @@ class WorkerConfig:
     """What is the same for every job of a worker."""
 
     env: object
-    policy: object  # a private copy, or None
+    policy: object  # a template for private copies, or None
     agent: type[Agent] | None  # its kind
     policy_factory: Callable[[Any], object] | None
     device: str | None
@@ -39,6 +43,14 @@ class WorkerConfig:
             "done_keys": self.done_keys and [key_label(key) for key in self.done_keys],
             "success_key": self.success_key and key_label(self.success_key),
         }
+
+    def for_job(self, job: "Job") -> Self:
+        """Itself, unless the job repeats a result that had other keys."""
+        wanted: dict[str, Any] = {}
+        for name, own in self.recorded.items():
+            if job.repeats is not None and (labels := job.repeats.get(name)) != own:
+                wanted[name] = tuple(map(_key_of, labels)) if isinstance(labels, list) else labels and _key_of(labels)
+        return replace(self, **wanted) if wanted else self
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +82,7 @@ class Job:
     share: tuple[int, int] = (0, 1)  # this worker, of how many
     replay: int | None = None  # the one episode to play, with frames
     replay_length: int = 0
+    repeats: Mapping[str, Any] | None = None  # the settings of the result that it confirms or replays
 
     def rounds(self, size: int, rows_run_apart: bool) -> Iterator[tuple[int, np.ndarray]]:
         """This worker's, each as its first episode and its live rows. An episode keeps its row in any share."""

@@ -2,44 +2,73 @@
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import asdict, fields
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from rleval_nb import records
-from rleval_nb.records import EPISODE, Evaluation, Normalizer, Recording, StoredEvent, as_key
+from rleval_nb.records import EPISODE, Evaluation, Normalizer, Recording, StoredEvent, Training, Unknown, as_key
 
 Row = tuple[str, str, bytes]
+Body = dict[str, Any]
+T = TypeVar("T")
 
-_PLAIN = {"failure": records.Failure, "opening": records.Opening, "pin": records.Pin, "baseline": records.Baseline}
-_DTYPES = {"episode": EPISODE, "u1": np.dtype("u1"), **{name: np.dtype(f"<{name}") for name in ("f2", "f4", "f8")}}
-_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_KINDS: dict[str, type[Any]] = {
+    "opening": records.Opening,
+    "evaluation": Evaluation,
+    "failure": records.Failure,
+    "replay": Recording,
+    "pin": records.Pin,
+    "baseline": records.Baseline,
+    "snapshots": records.Snapshots,
+    "missed": records.Missed,
+    "dropped": records.Dropped,
+    "training": Training,
+    "stop": records.Stop,
+}
+_KIND_NAMES = {cls: kind for kind, cls in _KINDS.items()}
+_DTYPES = {"episode": EPISODE, **{name: np.dtype(f"<{name}") for name in ("u1", "i8", "f2", "f4", "f8")}}
+_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _NORMALIZER_ARRAYS = ("loc", "scale", "data_scale", "inputs")
 
 
-def _own_fields(record: Evaluation | Normalizer | Recording, *left_out: str) -> dict[str, Any]:
+def _own_fields(record: Any, *left_out: str) -> Body:
     return {field.name: getattr(record, field.name) for field in fields(record) if field.name not in left_out}
 
 
-def _row(kind: str, body: dict[str, Any], arrays: Sequence[np.ndarray | None]) -> Row:
-    stored = [a if a is None or a.dtype in _NAMES else a.astype("<f8") for a in arrays]
-    body["arrays"] = [None if a is None else [_NAMES[a.dtype], *a.shape] for a in stored]
-    return (kind, json.dumps(body, separators=(",", ":")), b"".join(a.tobytes() for a in stored if a is not None))
+def _evaluation_body(evaluation: Evaluation, arrays: list[np.ndarray | None]) -> Body:
+    """Appends the evaluation's arrays to ``arrays``."""
+    arrays += [evaluation.episodes, *evaluation.agent_returns.values()]
+    arrays += [getattr(each, name) for each in evaluation.normalizers for name in _NORMALIZER_ARRAYS]
+    arrays += evaluation.info.values()
+    return {
+        **_own_fields(evaluation, "episodes"),
+        "agent_returns": list(evaluation.agent_returns),
+        "normalizers": [_own_fields(each, *_NORMALIZER_ARRAYS) for each in evaluation.normalizers],
+        "info": list(evaluation.info),
+        "other_tasks": [_evaluation_body(each, arrays) for each in evaluation.other_tasks],
+    }
 
 
 def encode(event: StoredEvent) -> Row:
-    if isinstance(event, Evaluation):
-        body = _own_fields(event, "episodes")
-        body["agent_returns"] = list(event.agent_returns)
-        body["normalizers"] = [_own_fields(each, *_NORMALIZER_ARRAYS) for each in event.normalizers]
-        statistics = [getattr(each, name) for each in event.normalizers for name in _NORMALIZER_ARRAYS]
-        return _row("evaluation", body, [event.episodes, *event.agent_returns.values(), *statistics])
-    if isinstance(event, Recording):
-        arrays = [event.rewards, np.frombuffer(event.video, np.uint8)]
-        return _row("replay", _own_fields(event, "rewards", "video"), arrays)
-    return _row(next(kind for kind, cls in _PLAIN.items() if type(event) is cls), asdict(event), [])
+    arrays: list[np.ndarray | None] = []
+    match event:
+        case Unknown():
+            return event.kind, event.body, event.arrays
+        case Evaluation():
+            body = _evaluation_body(event, arrays)
+        case Recording():
+            body, arrays = _own_fields(event, "rewards", "video"), [event.rewards, np.frombuffer(event.video, np.uint8)]
+        case Training():
+            body, arrays = _own_fields(event, "steps", "values"), [event.steps, event.values]
+        case _:
+            body = asdict(event)
+    stored = [a if a is None or a.dtype in _DTYPE_NAMES else a.astype("<f8") for a in arrays]
+    body["arrays"] = [None if a is None else [_DTYPE_NAMES[a.dtype], *a.shape] for a in stored]
+    text = json.dumps(body, separators=(",", ":"), default=str)  # one odd value must not hold up all later events
+    return _KIND_NAMES[type(event)], text, b"".join(a.tobytes() for a in stored if a is not None)
 
 
 def _arrays(layout: list[Any], blob: bytes) -> Iterator[Any]:
@@ -53,20 +82,43 @@ def _arrays(layout: list[Any], blob: bytes) -> Iterator[Any]:
             yield array if len(entry) == 2 else array.reshape(entry[1:])
 
 
-def decode(kind: str, text: str, blob: bytes) -> StoredEvent:
-    body = json.loads(text)
-    arrays = _arrays(body.pop("arrays"), blob)
-    if kind == "replay":
-        return Recording(**body, rewards=next(arrays), video=next(arrays).tobytes())
-    if kind != "evaluation":
-        return _PLAIN[kind](**body)
+def _record(cls: type[T], body: Body) -> T:
+    """Fields that a later version added are left out, and those that an earlier one lacked get their defaults."""
+    known = cls.__dataclass_fields__  # type: ignore[attr-defined]
+    return cls(**(body if body.keys() <= known.keys() else {name: body[name] for name in body if name in known}))
+
+
+def _evaluation(body: Body, arrays: Iterator[Any]) -> Evaluation:
     body["episodes"] = next(arrays)
     body["agent_returns"] = {group: next(arrays) for group in body["agent_returns"]}
     for each in body["normalizers"]:
-        each.update({name: next(arrays) for name in _NORMALIZER_ARRAYS})
-        each["key"], each["feature_names"] = as_key(each["key"]), tuple(each["feature_names"] or ()) or None
-    body["normalizers"] = tuple(Normalizer(**each) for each in body["normalizers"])
+        each.update({name: next(arrays) for name in _NORMALIZER_ARRAYS}, key=as_key(each["key"]))
+        each.update({name: tuple(each.get(name) or ()) or None for name in ("feature_names", "whole_shape")})
+    body["normalizers"] = tuple(_record(Normalizer, each) for each in body["normalizers"])
+    body["info"] = {key: next(arrays) for key in body.get("info", ())}
+    body["other_tasks"] = tuple(_evaluation(each, arrays) for each in body.get("other_tasks", ()))
     body["warnings"], body["notes"] = tuple(body["warnings"]), tuple(body["notes"])
+    body.setdefault("aside", body["provenance"].get("weights") == "snapshot")  # format 1 says it only there
     if not (type(body["id"]) is type(body["step"]) is type(body["segment"]) is int and len(body["episodes"])):
         raise ValueError("an evaluation lacks its id, its step or its episodes")
-    return Evaluation(**body)
+    return _record(Evaluation, body)
+
+
+def decode(kind: str, text: str, blob: bytes) -> StoredEvent:
+    if kind not in _KINDS:
+        return Unknown(kind, text, blob)
+    body = json.loads(text)
+    arrays = _arrays(body.pop("arrays"), blob)
+    match kind:
+        case "evaluation":
+            return _evaluation(body, arrays)
+        case "replay":
+            body.update(rewards=next(arrays), video=next(arrays).tobytes())
+        case "training":
+            body.update(steps=next(arrays), values=next(arrays))
+        case "snapshots":
+            saved = tuple(_record(records.SnapshotFile, each) for each in body["saved"])
+            body.update(saved=saved, discarded=tuple(body["discarded"]))
+        case "dropped":
+            body["steps"] = tuple(body["steps"])
+    return _record(_KINDS[kind], body)

@@ -1,11 +1,17 @@
 """The events of a run, and what follows from them."""
 
 import bisect
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 
+from rleval_nb import records
 from rleval_nb.findings import topic
-from rleval_nb.records import Baseline, Evaluation, Failure, Opening, Pin, Recording, StoredEvent
+from rleval_nb.records import Evaluation, Failure, Opening, Recording, SnapshotFile, StoredEvent
+from rleval_nb.run.curve import Curve
+
+_UNOPENED = Opening("run", {}, {})
 
 
 @dataclass(frozen=True)
@@ -27,20 +33,30 @@ class History:
         self.events: list[StoredEvent] = []
         self.evaluations: list[Evaluation] = []
         self.by_id: dict[int, Evaluation] = {}
+        self.curve = Curve()
         self.failures: list[Failure] = []
+        self.dropped: list[records.Dropped] = []
+        self.missed: Counter[str] = Counter()  # a writer counts here at once, and stores the totals later
         self.openings: list[Opening] = []
         self.recordings: dict[tuple[int, int], Recording] = {}
         self.confirmations: dict[int, Evaluation] = {}  # the newest, by the id that it confirms
         self.findings: dict[tuple[str, bool], Span] = {}  # by topic, and whether it is a note
         self.pinned: set[int] = set()
+        self.files: dict[int, SnapshotFile] = {}  # swapped, never changed
+        self.discarded: dict[str, SnapshotFile] = {}  # by name
+        self.in_memory: frozenset[int] = frozenset()  # the results whose snapshots a writer holds
         self.baseline: Evaluation | None = None
         self.latest: Evaluation | None = None
         # For each set of settings, the last used first: the best evaluations first, and the earliest on ties.
         self._rankings: list[tuple[Mapping[str, object], list[tuple[float, int]]]] = []
 
     @property
+    def opening(self) -> Opening:
+        return self.openings[-1] if self.openings else _UNOPENED
+
+    @property
     def name(self) -> str:
-        return self.openings[-1].name if self.openings else "run"
+        return self.opening.name
 
     @property
     def next_id(self) -> int:
@@ -52,6 +68,7 @@ class History:
                 self.by_id[event.id] = event
                 if event.confirms is None:
                     self._rank(event)
+                    self.curve.add(event)
                     self.latest = event
                 else:
                     self.confirmations[event.confirms] = event
@@ -61,12 +78,24 @@ class History:
                 self.failures.append(event)
             case Opening():
                 self.openings.append(event)
+                self.curve.is_reopened = True
             case Recording():
                 self.recordings[event.result_id, event.episode] = event
-            case Pin():
+            case records.Pin():
                 self.pinned.add(event.result_id)
-            case Baseline():
+            case records.Baseline():
                 self.baseline = None if event.result_id is None else self.by_id.get(event.result_id)
+                if self.baseline is not None:
+                    self.pinned.add(self.baseline.confirms or self.baseline.id)
+            case records.Snapshots():
+                files = self.files | {each.result_id: each for each in event.saved}
+                gone = [files.pop(result_id) for result_id in event.discarded if result_id in files]
+                self.discarded.update({each.name: each for each in gone})
+                self.files = files
+            case records.Missed():
+                self.missed |= Counter(event.counts)
+            case records.Dropped():
+                self.dropped.append(event)
         self.events.append(event)
 
     def _extend_spans(self, evaluation: Evaluation) -> None:
@@ -82,32 +111,45 @@ class History:
         bisect.insort(order, (-evaluation.mean, evaluation.id))
         self._rankings = [(evaluation.settings, order), *(each for each in self._rankings if each[1] is not order)]
 
+    def rankings(self) -> Iterator[Iterator[int]]:
+        """For each set of settings, the ids of its results from the best down."""
+        return ((result_id for _, result_id in order) for _, order in self._rankings)
+
     @property
-    def curve(self) -> list[Evaluation]:
+    def scored(self) -> list[Evaluation]:
         return [each for each in list(self.evaluations) if each.confirms is None]
 
     @property
     def best(self) -> Evaluation | None:
         """Under the current settings: those of the last opening, in the env that was evaluated last."""
-        declared = (self.openings[-1].settings if self.openings else {}).items()
+        declared = self.opening.settings.items()
         current = (order for settings, order in self._rankings if all(settings.get(k) == v for k, v in declared))
         return next((self.by_id[order[0][1]] for order in current), None)
 
     @property
     def last_settled(self) -> Evaluation | None:
-        """The latest, but for clicks at its step: a click bears the last step given, and may be ahead of that."""
-        if (latest := self.latest) is None:
-            return None
-        curve = (e for e in reversed(self.evaluations) if e.confirms is None and e.segment == latest.segment)
-        return next((e for e in curve if e.step < latest.step or e.provenance.get("request") != "click"), None)
+        """The final result, but for clicks at its step: a click bears the last step given, and may be ahead of that."""
+        curve = self.curve.results
+        return next(
+            (e for e in reversed(curve) if e.step < curve[-1].step or e.provenance.get("request") != "click"), None
+        )
 
-    def segment_for(self, step: int, settings: Mapping[str, object]) -> int:
-        """A curve breaks where the steps start over or the settings change."""
-        if (latest := self.latest) is None:
-            return 0
-        return latest.segment + (step < latest.step or settings != latest.settings)
+    def segment_for(self, draft: Evaluation) -> int:
+        if draft.confirms is not None:
+            return self.by_id[draft.confirms].segment
+        return self.latest.segment + self.curve.is_broken_by(draft) if self.latest else 0
 
-    def kept_ids(self, keep_best: int) -> set[int]:
-        """Earlier settings keep their best too, so that changing a setting loses nothing."""
-        best = {result_id for _, order in self._rankings for _, result_id in order[:keep_best]}
-        return best | self.pinned | ({self.latest.id} if self.latest else set())
+    def protected_ids(self) -> set[int]:
+        """Those whose snapshots are never thinned. Earlier settings keep their best too."""
+        best = {result_id for ranking in self.rankings() for result_id in islice(ranking, self.opening.keep_best)}
+        return best | self.pinned | {each.id for each in (self.latest, self.curve.final) if each}
+
+    @property
+    def kept_ids(self) -> frozenset[int]:
+        return self.in_memory.union(self.files)
+
+    def nearest_kept(self, wanted: Evaluation) -> Evaluation | None:
+        """By step, among the results that belong with ``wanted`` if any of those is kept."""
+        place = self.curve.place
+        kept = (self.by_id[each] for each in self.kept_ids if each in self.by_id)
+        return min(kept, key=lambda e: (place(e) != place(wanted), abs(e.step - wanted.step), e.id), default=None)

@@ -1,60 +1,70 @@
-"""A run folder: one SQLite table of events, and a safetensors file for each kept snapshot."""
+"""A run's database, which is one SQLite table of events, and the lock of its one writer."""
 
+import json
 import os
 import sqlite3
-import zlib
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
+from zlib import crc32
 
 import filelock
 
 from rleval_nb.errors import StoreError
 from rleval_nb.records import StoredEvent
-from rleval_nb.run import codec
+from rleval_nb.run import codec, files
+from rleval_nb.run.files import DATABASE
 
-FORMAT_VERSION = 1
-APPLICATION_ID = int.from_bytes(b"RLEV")
-DATABASE = "run.sqlite"
+FORMAT_VERSION = 2
 
-_BUSY_SECONDS = 20
+_APPLICATION_ID = int.from_bytes(files.APPLICATION_ID)
+_READING_SECONDS = 20
 _SCHEMA = f"""
-PRAGMA application_id = {APPLICATION_ID};
+PRAGMA application_id = {_APPLICATION_ID};
 PRAGMA user_version = {FORMAT_VERSION};
 CREATE TABLE events (
     position INTEGER PRIMARY KEY, kind TEXT NOT NULL, body TEXT NOT NULL, arrays BLOB NOT NULL,
     checksum INTEGER NOT NULL
 );
 """
+_LAST_TIMED = """
+SELECT position, body FROM events WHERE position <= ? AND kind IN ('opening', 'evaluation', 'failure')
+ORDER BY position DESC LIMIT 1
+"""
+
+
+class OtherRun(StoreError):
+    """The folder holds other events than the ones that are known."""
 
 
 def _checksum(kind: str, body: str, arrays: bytes) -> int:
-    return zlib.crc32(arrays, zlib.crc32((kind + body).encode()))
+    return crc32(arrays, crc32((kind + body).encode()))
 
 
-def _sync_folder(folder: Path) -> None:
-    if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+def _insert(connection: sqlite3.Connection, events: Sequence[StoredEvent], stored: int) -> None:
+    rows = ((p, *row, _checksum(*row)) for p, row in enumerate(map(codec.encode, events[stored:]), stored + 1))
+    connection.executemany("INSERT INTO events VALUES (?, ?, ?, ?, ?)", rows)
+    connection.commit()
+
+
+def is_busy(error: BaseException) -> bool:
+    return getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY")
 
 
 class Store:
-    """Opens the database for each operation, so it holds nothing but the writer's lock.
+    """Holds nothing but the writer's lock. Each operation looks afresh at what is in the folder.
 
     It uses SQLite's rollback journal, because WAL fails on network file systems and read-only folders.
     """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder.expanduser().resolve()
-        self._position = 0  # of the last event read or written
         self._lock: filelock.BaseFileLock | None = None
+        self._locked_file: os.stat_result | None = None
 
-    def _inside(self, *parts: str) -> Path:
+    def inside(self, *parts: str) -> Path:
         path = self.folder.joinpath(*parts)
-        if path.resolve() != path:
+        if path.resolve() != path or not path.is_relative_to(self.folder):
             raise StoreError(f"{path} is a link, which could lead outside the run's folder. Replace it with a copy.")
         return path
 
@@ -62,29 +72,36 @@ class Store:
     def exists(self) -> bool:
         return os.path.lexists(self.folder / DATABASE)
 
-    @property
-    def is_locked(self) -> bool:
-        return self._lock is not None
-
-    def _connect(self) -> sqlite3.Connection:
-        self._inside(f"{DATABASE}-journal")
+    def _connect(self, patience: float) -> sqlite3.Connection:
+        self.inside(files.ROLLBACK_JOURNAL)
         # Readers ask for write access too: they may have to roll back what a killed writer began.
-        connection = sqlite3.connect(f"{self._inside(DATABASE).as_uri()}?mode=rw", _BUSY_SECONDS, uri=True)
+        connection = sqlite3.connect(f"{self.inside(DATABASE).as_uri()}?mode=rw", patience, uri=True)
         connection.execute("PRAGMA trusted_schema = OFF")
         return connection
 
-    def _check_format(self, connection: sqlite3.Connection) -> None:
+    def _check_format(self, connection: sqlite3.Connection) -> int:
         (application,) = connection.execute("PRAGMA application_id").fetchone()
         (version,) = connection.execute("PRAGMA user_version").fetchone()
         if connection.execute("PRAGMA page_count").fetchone() == (0,):
             raise self._damaged("the database is empty")
-        if application != APPLICATION_ID:
+        if application != _APPLICATION_ID:
             raise self._foreign("it is another program's database")
         if version > FORMAT_VERSION:
             newer = f"the newer format {version}, and this version reads up to {FORMAT_VERSION}"
             raise StoreError(f"{self.folder} has {newer}. Upgrade rleval_nb.")
         if connection.execute("SELECT type, name FROM sqlite_master").fetchall() != [("table", "events")]:
             raise self._damaged("its tables are not the expected ones")
+        return version
+
+    def _check_lineage(self, connection: sqlite3.Connection, events: Sequence[StoredEvent]) -> None:
+        """Its events and these have to agree as far as both go. The time of one is as good as a fingerprint."""
+        for position, body in connection.execute(_LAST_TIMED, (len(events),)).fetchall():
+            try:
+                time = json.loads(body)["time"]
+            except (ValueError, TypeError, KeyError) as error:
+                raise self._damaged(f"event {position} is unreadable") from error
+            if time != getattr(events[position - 1], "time", None):
+                raise OtherRun(f"{self.folder} now holds another run")
 
     def _foreign(self, reason: str) -> StoreError:
         return StoreError(f"{self.folder / DATABASE} is foreign, not an rleval_nb run: {reason}. Use another folder.")
@@ -93,13 +110,15 @@ class Store:
         cure = "Restore it from a backup, or use another folder."
         return StoreError(f"The run in {self.folder} is damaged: {reason}. {cure}")
 
-    def read_new(self) -> list[StoredEvent]:
-        """The events that were stored since the last call."""
+    def read(self, known: Sequence[StoredEvent]) -> list[StoredEvent]:
+        """The events that follow the ``known`` ones."""
         try:
-            with closing(self._connect()) as connection:
+            with closing(self._connect(_READING_SECONDS)) as connection:
+                connection.execute("BEGIN")
                 self._check_format(connection)
+                self._check_lineage(connection, known)
                 query = "SELECT position, kind, body, arrays, checksum FROM events WHERE position > ? ORDER BY position"
-                rows = connection.execute(query, (self._position,)).fetchall()
+                rows = connection.execute(query, (len(known),)).fetchall()
         except sqlite3.Error as error:
             name = getattr(error, "sqlite_errorname", "")
             if name.startswith(("SQLITE_BUSY", "SQLITE_CANTOPEN", "SQLITE_READONLY", "SQLITE_IOERR")):
@@ -108,20 +127,56 @@ class Store:
                 raise self._foreign("it is not an SQLite database, or its header is damaged") from error
             raise self._damaged(error) from error
         events = []
-        for expected, (position, kind, body, arrays, checksum) in enumerate(rows, self._position + 1):
+        for expected, (position, kind, body, arrays, checksum) in enumerate(rows, len(known) + 1):
             try:
                 if position != expected or checksum != _checksum(kind, body, arrays):
                     raise ValueError("it is missing, or its checksum is wrong")
                 events.append(codec.decode(kind, body, arrays))
             except (ValueError, TypeError, KeyError, AttributeError, IndexError, StopIteration, RuntimeError) as error:
                 raise self._damaged(f"event {expected} is unreadable ({error})") from error
-        self._position += len(events)
         return events
 
+    def write(self, events: Sequence[StoredEvent], patience: float) -> None:
+        """Adds durably those of the run's ``events`` that it lacks: all of them, or none.
+
+        An earlier format becomes the current one in the same transaction. Its events need no change.
+        """
+        if not self.exists:
+            return self.write_anew(events)
+        with closing(self._connect(patience)) as connection:
+            connection.execute("BEGIN IMMEDIATE")
+            if self._check_format(connection) < FORMAT_VERSION:
+                connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+            self._check_lineage(connection, events)
+            (stored,) = connection.execute("SELECT coalesce(max(position), 0) FROM events").fetchone()
+            if stored > len(events):
+                raise OtherRun(f"another evaluator has written to {self.folder}")
+            _insert(connection, events, stored)
+
+    def write_anew(self, events: Sequence[StoredEvent]) -> None:
+        """Puts a new database into place. A reader that holds the old one open goes on reading that."""
+        if os.path.lexists(journal := self.folder / files.ROLLBACK_JOURNAL):  # SQLite would apply it to the new one
+            raise StoreError(f"{journal} belongs to another database, or to a program that is writing. Remove it.")
+        with files.drafting(self.inside(DATABASE)) as draft, closing(sqlite3.connect(draft)) as connection:
+            connection.executescript(f"PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; {_SCHEMA}")
+            _insert(connection, events, 0)
+
+    @property
+    def is_locked(self) -> bool:
+        """Whether it holds a lock, wherever that is by now."""
+        return self._lock is not None
+
+    def locks(self, folder: Path) -> bool:
+        try:
+            return self._locked_file is not None and os.path.samestat(self._locked_file, (folder / files.LOCK).stat())
+        except OSError:
+            return False
+
     def lock(self) -> None:
-        """Makes this the only writer, and creates the run if there is none."""
+        """Makes this the only writer of the folder that is at its path now."""
+        self.unlock()
         self.folder.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self._inside("writer.lock"), thread_local=False)
+        lock = filelock.FileLock(path := self.inside(files.LOCK), thread_local=False)
         try:
             lock.acquire(blocking=False)
         except filelock.Timeout:
@@ -129,45 +184,9 @@ class Store:
                 f"Another process is writing to {self.folder}. Shut its evaluator down, or choose another run_dir. "
                 "To follow it from here, use load_run."
             ) from None
-        self._lock = lock
-        if not self.exists:
-            draft = self.folder / f"{DATABASE}.new"
-            for leftover in (draft, draft.with_name(f"{draft.name}-journal")):
-                leftover.unlink(missing_ok=True)
-            with closing(sqlite3.connect(draft)) as connection:
-                connection.executescript(_SCHEMA)
-            draft.replace(self.folder / DATABASE)
-            _sync_folder(self.folder)
+        self._lock, self._locked_file = lock, path.stat()
 
     def unlock(self) -> None:
-        if self._lock is not None:
-            self._lock.release()
-            self._lock = None
-
-    def append(self, events: Sequence[StoredEvent]) -> None:
-        """Stores all of the events durably, or none."""
-        rows = [(p, *row, _checksum(*row)) for p, row in enumerate(map(codec.encode, events), self._position + 1)]
-        with closing(self._connect()) as connection, connection:
-            connection.executemany("INSERT INTO events VALUES (?, ?, ?, ?, ?)", rows)
-        self._position += len(rows)
-
-    def snapshot_path(self, result_id: int) -> Path:
-        return self._inside("snapshots", f"{int(result_id)}.safetensors")
-
-    def snapshot_ids(self) -> set[int]:
-        return {int(path.stem) for path in self._inside("snapshots").glob("*.safetensors") if path.stem.isdecimal()}
-
-    def write_snapshot(self, result_id: int, content: bytes) -> None:
-        path = self.snapshot_path(result_id)
-        path.parent.mkdir(exist_ok=True)
-        draft = path.with_name("draft.tmp")
-        draft.unlink(missing_ok=True)
-        try:
-            with draft.open("xb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-        _sync_folder(path.parent)
+        lock, self._lock, self._locked_file = self._lock, None, None
+        if lock is not None:
+            lock.release()

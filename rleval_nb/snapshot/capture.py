@@ -1,26 +1,26 @@
 """Turns the arguments of a request into a snapshot."""
 
-import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from tensordict import TensorDictBase
 from torch import nn
-from torchrl.envs import Compose, Transform
 
 from rleval_nb.adapters import stacks
 from rleval_nb.adapters.weights import Weights, completed, copy_weights
 from rleval_nb.agents import registry as agents
 from rleval_nb.errors import EvaluationError
-from rleval_nb.normalizers.registry import kind_of
-from rleval_nb.normalizers.statistics import Statistics, TrainingStatistics, by_model, read_env, read_layer
+from rleval_nb.normalizers.statistics import TrainingStatistics
 from rleval_nb.records import Finding
-from rleval_nb.snapshot.snapshot import Contents, Snapshot
+from rleval_nb.snapshot.contents import Contents
+from rleval_nb.snapshot.entries import Entry, LastEntries, capture_entry, with_entries
+from rleval_nb.snapshot.rewinds import Rewinds
+from rleval_nb.snapshot.snapshot import Snapshot
 
 WeightsLike: TypeAlias = nn.Module | TensorDictBase | Mapping[str, object] | Snapshot
 _WEIGHT_TYPES = (nn.Module, TensorDictBase, Mapping, Snapshot, *stacks.ENV_TYPES)
-_Entry = tuple[list[Statistics], dict[str, Weights]]  # of weights_dict
 
 
 @dataclass(frozen=True)
@@ -49,54 +49,8 @@ class Given:
         """Whether reading it again gives newer values."""
         return self.policy is None or agents.has_state(self.policy)
 
-
-def _split_stack(model_id: str, weights: Weights) -> dict[str, Weights]:
-    """Splits the state of a whole Compose into one state for each transform."""
-    parts: dict[str, Weights] = {}
-    for group in ("tensors", "extra_state"):
-        for name, value in getattr(weights, group).items():
-            found = re.fullmatch(r"transforms\.(\d+)\.?(.*)", name)
-            index, rest = found.groups() if found else ("0", name)
-            getattr(parts.setdefault(f"{model_id}[{index}]", Weights({})), group)[rest] = value
-    return parts
-
-
-def _capture_other(model_id: str, value: object) -> _Entry:
-    if not isinstance(model_id, str) or not (model_id == "env" or model_id.startswith("env.")):
-        raise EvaluationError(
-            f"weights_dict has the unknown model id {model_id!r}. Use 'policy', or a transform of the "
-            "evaluation env such as 'env.transform[0]'."
-        )
-    if isinstance(value, Snapshot):
-        found = [each for each in value._contents.statistics if each.model_id.startswith(model_id)]
-        states = {key: state for key, state in value._contents.states.items() if key.startswith(model_id)}
-        if not found and not states:
-            raise EvaluationError(f"The Snapshot in weights_dict has nothing for '{model_id}'. Pass it as weights=.")
-        return [replace(each, source="weights_dict", addressed=True) for each in found], states
-    if model_id == "env":
-        if isinstance(value, stacks.ENV_TYPES):
-            return read_env(value, "env", "weights_dict").statistics, {}
-        model_id = "env.transform"
-    whole_stack = model_id.endswith(".transform")
-    if isinstance(value, Compose) or (isinstance(value, Transform) and whole_stack):
-        layers = list(stacks.transform_layers(value, model_id))
-    elif isinstance(value, nn.Module) or kind_of(value):
-        layers = [stacks.Layer(model_id, value)]
-    else:
-        copied = copy_weights(value)
-        return [], _split_stack(model_id, copied) if whole_stack else {model_id: copied}
-    statistics = [each for layer in layers for each in read_layer(layer, "weights_dict")]
-    copies = {layer.model_id: copy_weights(layer.target) for layer in layers if not kind_of(layer.target)}
-    return statistics, {key: state for key, state in copies.items() if state.tensors or state.extra_state}
-
-
-def _with(contents: Contents, others: Mapping[str, _Entry]) -> Contents:
-    statistics = [each for found, _ in others.values() for each in found]
-    states = {key: state for _, found in others.values() for key, state in found.items()}
-    replaced = {each.model_id for each in statistics} | states.keys()
-    kept = [each for each in contents.statistics if not each.addressed or each.model_id not in replaced]
-    sources = {**contents.sources, "statistics": "weights_dict"} if others else contents.sources
-    return replace(contents, statistics=(*kept, *statistics), states={**contents.states, **states}, sources=sources)
+    def entries(self) -> dict[str, Entry]:
+        return {model_id: capture_entry(model_id, value) for model_id, value in self.others.items()}
 
 
 class Sources:
@@ -107,8 +61,9 @@ class Sources:
         self._from_factory = policy is None
         self.training = None if train_env is None else TrainingStatistics(train_env)
         self.step: int | None = None
-        self._last_policy: object = None  # a live one, or Weights
-        self._last_others: dict[str, _Entry] = {}
+        self.rewinds = Rewinds()
+        self.last_entries = LastEntries()
+        self._last_policy: object = None  # a live one, Weights or a Snapshot
 
     def is_training_env(self, env: object) -> bool:
         return self.training is not None and self.training.is_part_of(env)
@@ -116,6 +71,10 @@ class Sources:
     def step_for(self, given: Given) -> int | None:
         own = given.policy.step if isinstance(given.policy, Snapshot) else None
         return self.step if own is None else own
+
+    def is_old(self, given: Given) -> bool:
+        """Whether its weights are a Snapshot's, which say nothing of where training is."""
+        return isinstance(self._last_policy if given.policy is None else given.policy, Snapshot)
 
     def _live(self, given: Given) -> object:
         source = next((each for each in (given.policy, self.policy, self._last_policy) if each is not None), None)
@@ -138,38 +97,46 @@ class Sources:
             label = "the weights given last" if self._from_factory else label
         if source is None:
             return "policy_factory" if self._from_factory else label, None, []
+        if isinstance(source, Snapshot):
+            return label, source._contents.policy, []
+        if self._from_factory:
+            self._last_policy = source  # lets go of the last copy, before the next is made
         kind = agents.kind_of(source)
         copied = source if isinstance(source, Weights) else kind.capture(source) if kind else copy_weights(source)
-        if self._from_factory:
-            self._last_policy = source if kind else copied
+        if self._from_factory and not kind:
+            self._last_policy = copied
         if isinstance(self.policy, nn.Module) and source is not self.policy:
             return label, *completed(copied, self.policy)
         return label, copied, []
 
+    def _contents_of(self, snapshot: Snapshot) -> Contents:
+        contents = snapshot._contents
+        if contents.policy is None and isinstance(self.policy, nn.Module) and list(self.policy.parameters()):
+            raise EvaluationError("The snapshot has no weights. Pass the weights that it should be scored with.")
+        if self._from_factory and contents.policy is not None and not agents.has_state(self._last_policy):
+            self._last_policy = snapshot
+        return replace(contents, sources={**contents.sources, "weights": "snapshot"}, normalizers=())
+
     def capture(self, given: Given, step: int | None) -> Snapshot:
-        others = {model_id: _capture_other(model_id, value) for model_id, value in given.others.items()}
+        others = given.entries()
+        stale = self.last_entries.update(others)
         if isinstance(given.policy, Snapshot):
-            contents = given.policy._contents
-            if self._from_factory and contents.policy is not None:
-                self._last_policy = contents.policy
-            return Snapshot(_with(replace(contents, sources={**contents.sources, "weights": "snapshot"}), others), step)
+            return Snapshot(with_entries(self._contents_of(given.policy), others), step)
         label, weights, findings = self._policy_weights(given.policy)
         contents = Contents(weights, sources={"weights": label})
-        if self.training is None:
-            last = self._last_others  # as in TorchRL, an entry of weights_dict holds until it is given again
-            if stale := sorted(key for key in last if not any(map(key.startswith, others))):
-                text = f"{stale} kept the values of an earlier request. Pass them each time, or pass train_env=."
-                findings.append(Finding("stale-weights-dict", text))
-            others = {key: last[key] for key in stale} | others
-        else:
+        if self.training is not None:
             reading, sources = self.training.read(), {"weights": label, "statistics": "train_env"}
             contents = Contents(weights, tuple(reading.statistics), sources=sources, unreached=reading.unreached)
             findings += [] if others else self.training.uncaptured()
-        return Snapshot(_with(replace(contents, findings=tuple(findings)), others), step)
+        elif stale:
+            text = f"{sorted(stale)} kept the values of an earlier request. Pass them each time, or pass train_env=."
+            findings.append(Finding("stale-weights-dict", text))
+            others = stale | others
+        return Snapshot(with_entries(replace(contents, findings=tuple(findings)), others), step)
 
-    def remember(self, snapshot: Snapshot) -> None:
-        """Keeps the entries of weights_dict that have worked, for requests that leave them out."""
-        contents = snapshot._contents
-        addressed = by_model(each for each in contents.statistics if each.addressed)
-        last: dict[str, _Entry] = {model_id: (list(found.values()), {}) for model_id, found in addressed.items()}
-        self._last_others = last | {model_id: ([], {model_id: state}) for model_id, state in contents.states.items()}
+    def remember(self, given: Given) -> None:
+        """For a request that was turned away: what it gave still holds for the next."""
+        with suppress(Exception):  # there is no evaluation to fail
+            self.last_entries.update(given.entries())
+            if self._from_factory and agents.has_state(given.policy):
+                self._last_policy = given.policy

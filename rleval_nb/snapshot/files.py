@@ -1,8 +1,12 @@
 """Snapshots as safetensors: arrays as tensors, and the structure around them as JSON metadata."""
 
 import json
-from collections.abc import Set
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Set
+from contextlib import contextmanager
 from dataclasses import fields
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,10 +18,30 @@ from tensordict import TensorDict, TensorDictBase
 from rleval_nb.adapters.weights import Weights
 from rleval_nb.errors import EvaluationError, StoreError, message_of, warn_caller
 from rleval_nb.normalizers.statistics import Statistics
-from rleval_nb.records import Finding
-from rleval_nb.snapshot.snapshot import Contents, Snapshot
+from rleval_nb.records import Finding, Normalizer
+from rleval_nb.snapshot.contents import Contents
 
 _METADATA = "rleval_nb"
+_CHECKSUM = "rleval_nb_checksum"
+
+_Tensors = Mapping[str, torch.Tensor]
+
+
+@cache
+def _is_storable(dtype: torch.dtype) -> bool:
+    try:
+        return safetensors.torch.load(safetensors.torch.save({"": torch.empty(1, dtype=dtype)}))[""].dtype == dtype
+    except Exception:
+        return False
+
+
+def _checksum(structure: str, tensors: _Tensors) -> str:
+    checksum = zlib.crc32(structure.encode())
+    for name, tensor in sorted(tensors.items()):
+        checksum = zlib.crc32(json.dumps([name, str(tensor.dtype), list(tensor.shape)]).encode(), checksum)
+        flat = tensor.as_strided((tensor.numel(),), (1,))
+        checksum = zlib.crc32(flat.view(torch.uint8).numpy().data, checksum)
+    return str(checksum)
 
 
 class _Encoder:
@@ -28,9 +52,12 @@ class _Encoder:
         self.left_out: list[str] = []
 
     def _store(self, tensor: torch.Tensor, name: str) -> str:
+        is_dense = tensor.layout == torch.strided and not tensor.is_nested
+        if not is_dense or tensor.is_quantized or not _is_storable(tensor.dtype):
+            raise TypeError(f"{tensor.dtype if is_dense else tensor.layout} tensor, '{name}'")
         while name in self.tensors:
             name += "'"
-        self.tensors[name] = tensor.contiguous()
+        self.tensors[name] = tensor.resolve_conj().resolve_neg().contiguous()
         return name
 
     def value(self, value: Any, name: str) -> object:
@@ -49,6 +76,9 @@ class _Encoder:
             return {type(value).__name__: [self.value(item, f"{name}/{i}") for i, item in enumerate(value)]}
         raise TypeError(type(value).__name__)
 
+    def record(self, record: Statistics | Normalizer, name: str) -> object:
+        return self.value({field.name: getattr(record, field.name) for field in fields(record)}, name)
+
     def weights(self, weights: Weights, model_id: str) -> dict[str, object]:
         extra_state = {}
         for name, state in weights.extra_state.items():
@@ -63,66 +93,103 @@ class _Encoder:
         }
 
 
-def to_bytes(snapshot: Snapshot) -> tuple[bytes, list[Finding]]:
-    """The file's content, and a warning if extra state had to be left out."""
-    contents, encoder = snapshot._contents, _Encoder()
-    structure = {
-        "step": snapshot.step,
-        "policy": contents.policy and encoder.weights(contents.policy, "policy"),
-        "states": {model_id: encoder.weights(state, model_id) for model_id, state in contents.states.items()},
-        "statistics": [
-            encoder.value({field.name: getattr(each, field.name) for field in fields(each)}, each.model_id)
-            for each in contents.statistics
-        ],
-        "sources": dict(contents.sources),
-        "findings": [{"text": str(finding), "quiet": finding.is_note} for finding in contents.findings],
-        "left_out": encoder.left_out,
-    }
-    text = f"The extra state of {', '.join(encoder.left_out)} is neither tensors nor JSON, so it stays in memory "
-    text += "and the stored snapshot lacks it."
-    content = safetensors.torch.save(encoder.tensors, {_METADATA: json.dumps(structure)})
-    return content, [Finding("unstored-state", text)] if encoder.left_out else []
+class Encoded:
+    """A snapshot that is ready for its file, and shares its tensors. Raises EvaluationError if no file can hold it."""
+
+    def __init__(self, contents: Contents, step: int | None) -> None:
+        encoder = _Encoder()
+        try:
+            structure = {
+                "step": step,
+                "policy": contents.policy and encoder.weights(contents.policy, "policy"),
+                "states": {model_id: encoder.weights(state, model_id) for model_id, state in contents.states.items()},
+                "statistics": [encoder.record(each, each.model_id) for each in contents.statistics],
+                "normalizers": [encoder.record(each, f"{each.model_id}/applied") for each in contents.normalizers],
+                "sources": dict(contents.sources),
+                "unreached": contents.unreached,
+                "findings": [{"text": str(finding), "quiet": finding.is_note} for finding in contents.findings],
+                "left_out": encoder.left_out,
+            }
+        except TypeError as error:
+            cure = "Keep it dense and in a common dtype, or rebuild it in the policy's forward."
+            raise EvaluationError(f"The snapshot has a {error}, which safetensors cannot hold. {cure}") from None
+        self._structure, self._tensors = json.dumps(structure), encoder.tensors
+        text = f"The extra state of {', '.join(encoder.left_out)} is neither tensors nor JSON, so it stays in memory "
+        text += "and the stored snapshot lacks it."
+        self.omission = Finding("unstored-state", text) if encoder.left_out else None
+
+    def write(self, path: Path) -> None:
+        metadata = {_METADATA: self._structure, _CHECKSUM: _checksum(self._structure, self._tensors)}
+        try:
+            safetensors.torch.save_file(self._tensors, path, metadata)
+        except safetensors.SafetensorError as error:
+            raise OSError(str(error)) from None
 
 
-def _decode(value: Any, file: safetensors.safe_open) -> Any:
+def _decode(value: Any, tensor_at: Callable[[str], torch.Tensor]) -> Any:
     if not isinstance(value, dict):
         return value
     ((tag, content),) = value.items()
     if tag in ("tensor", "array", "number"):
-        tensor = file.get_tensor(content).clone()
+        tensor = tensor_at(content)
         return tensor if tag == "tensor" else tensor.numpy() if tag == "array" else tensor.numpy()[()]
     if tag == "tensordict":
-        return TensorDict(_decode(content[0], file), batch_size=content[1])
+        return TensorDict(_decode(content[0], tensor_at), batch_size=content[1])
     if tag == "dict":
-        return {_decode(key, file): _decode(item, file) for key, item in content}
-    return {"list": list, "tuple": tuple}[tag](_decode(item, file) for item in content)
+        return {_decode(key, tensor_at): _decode(item, tensor_at) for key, item in content}
+    return {"list": list, "tuple": tuple}[tag](_decode(item, tensor_at) for item in content)
 
 
-def _decode_weights(structure: dict[str, Any], file: safetensors.safe_open) -> Weights:
-    extra_state = {name: _decode(state, file) for name, state in structure["extra_state"].items()}
-    return Weights(_decode(structure["tensors"], file), extra_state, _decode(structure["attributes"], file))
+def _decode_weights(structure: dict[str, Any], tensor_at: Callable[[str], torch.Tensor]) -> Weights:
+    extra_state = {name: _decode(state, tensor_at) for name, state in structure["extra_state"].items()}
+    tensors, attributes = (_decode(structure[part], tensor_at) for part in ("tensors", "attributes"))
+    return Weights(tensors, extra_state, attributes)
 
 
-def opened(kept: object, mute: Set[str]) -> Snapshot:
-    """What a run has kept: a snapshot, or the path of its file. Warns of extra state that the file lacks."""
-    if isinstance(kept, Snapshot):
-        return kept
+def _normalizers(structure: dict[str, Any], tensor_at: Callable[[str], torch.Tensor]) -> tuple[Normalizer, ...]:
+    return tuple(Normalizer(**_decode(each, tensor_at)) for each in structure.get("normalizers", ()))
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[safetensors.safe_open]:
     try:
-        with safetensors.safe_open(path := str(kept), "pt") as file:
-            structure = json.loads(file.metadata()[_METADATA])
-            contents = Contents(
-                policy=structure["policy"] and _decode_weights(structure["policy"], file),
-                statistics=tuple(Statistics(**_decode(each, file)) for each in structure["statistics"]),
-                states={key: _decode_weights(state, file) for key, state in structure["states"].items()},
-                sources=structure["sources"],
-                findings=tuple(Finding.parse(each["text"], each["quiet"]) for each in structure["findings"]),
-            )
-            snapshot, left_out = Snapshot(contents, structure["step"]), ", ".join(structure["left_out"])
+        with safetensors.safe_open(path, "pt", backend="pread") as file:
+            if _METADATA not in (file.metadata() or {}):
+                cure = "For a state dict, pass safetensors.torch.load_file(path) as the weights."
+                raise StoreError(f"{path} is no snapshot, or its header is damaged. {cure}")
+            yield file
     except FileNotFoundError:  # the writer has just deleted it
-        raise EvaluationError(f"The snapshot {path} was not kept. Raise keep_best, or pin results in time.") from None
+        raise EvaluationError(f"The snapshot {path} was not kept. Raise keep_mb, or pin results in time.") from None
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError, AttributeError) as error:
-        raise StoreError(f"The snapshot {path} is damaged ({message_of(error)}). Restore it from a backup.") from error
+        cause = f"is damaged, or is no safetensors file ({message_of(error)})"
+        raise StoreError(f"The snapshot {path} {cause}. Restore it from a backup.") from error
+
+
+def read(path: Path, mute: Set[str] = frozenset()) -> tuple[Contents, int | None]:
+    """The contents and the step. Warns of extra state that the file lacks."""
+    with _reading(path) as file:
+        metadata, tensors = file.metadata(), {name: file.get_tensor(name) for name in file.offset_keys()}
+        structure, tensor_at = json.loads(metadata[_METADATA]), tensors.__getitem__
+        is_checked = "normalizers" in structure or len(metadata) > 1  # format 1 has no checksum
+        if is_checked and metadata.get(_CHECKSUM) != _checksum(metadata[_METADATA], tensors):
+            raise StoreError(f"The snapshot {path} is damaged: its checksum is wrong. Restore it from a backup.")
+        contents = Contents(
+            policy=structure["policy"] and _decode_weights(structure["policy"], tensor_at),
+            statistics=tuple(Statistics(**_decode(each, tensor_at)) for each in structure["statistics"]),
+            states={key: _decode_weights(state, tensor_at) for key, state in structure["states"].items()},
+            sources=structure["sources"],
+            unreached=structure.get("unreached"),
+            findings=tuple(Finding.parse(each["text"], each["quiet"]) for each in structure["findings"]),
+            normalizers=_normalizers(structure, tensor_at),
+        )
+        step, left_out = structure["step"], ", ".join(structure["left_out"])
     if left_out and "unstored-state" not in mute:
         text = f"This stored snapshot lacks the extra state of {left_out}."
         warn_caller(str(Finding("unstored-state", text)), UserWarning)
-    return snapshot
+    return contents, step
+
+
+def read_normalizers(path: Path) -> tuple[Normalizer, ...]:
+    """Leaves the weights unread, so it is for a file that has passed its run's checksum."""
+    with _reading(path) as file:
+        return _normalizers(json.loads(file.metadata()[_METADATA]), file.get_tensor)

@@ -1,43 +1,29 @@
 """Weights and normaliser statistics from one instant."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+import os
+from pathlib import Path
+from typing import cast
 
 from torch import nn
 
 from rleval_nb.adapters import stacks
-from rleval_nb.adapters.weights import Weights, check_fit
+from rleval_nb.adapters.weights import check_fit
 from rleval_nb.agents.registry import kind_of
-from rleval_nb.errors import EvaluationError
+from rleval_nb.errors import EvaluationError, warn_caller
 from rleval_nb.normalizers.freezing import write_env
 from rleval_nb.normalizers.matching import match_statistics
-from rleval_nb.normalizers.statistics import Statistics, TrainingStatistics, by_model
-from rleval_nb.records import Finding
-
-
-@dataclass(frozen=True, eq=False)
-class Contents:
-    """What a snapshot holds."""
-
-    policy: Weights | None  # None if a policy_factory was never given weights
-    statistics: tuple[Statistics, ...] = ()
-    states: Mapping[str, Weights] = field(default_factory=dict)  # other entries of weights_dict
-    sources: Mapping[str, str] = field(default_factory=dict)
-    unreached: str | None = None
-    findings: tuple[Finding, ...] = ()
-
-    def as_applied(self, applied: Sequence[Statistics]) -> "Contents":
-        """With exactly the statistics that an evaluation applied, addressed by key to fit any env."""
-        constant = ("evaluation env", None)
-        statistics = tuple(replace(each, addressed=False) for each in applied if (each.source, each.count) != constant)
-        covered = {each.model_id for each in applied}
-        return replace(self, statistics=statistics, states={k: v for k, v in self.states.items() if k not in covered})
+from rleval_nb.normalizers.statistics import TrainingStatistics, by_model
+from rleval_nb.records import Evaluation, Normalizer
+from rleval_nb.run.exports import exporting
+from rleval_nb.run.journal import Journal
+from rleval_nb.snapshot import files
+from rleval_nb.snapshot.contents import Contents
 
 
 class Snapshot:
     """A private copy of a policy's state and of its normalisers' statistics, taken at ``step``.
 
-    Get one from ``evaluator.snapshot()`` or ``run.snapshot(result)``.
+    Get one from ``evaluator.snapshot()``, ``run.snapshot(result)`` or ``Snapshot.load(path)``.
     """
 
     def __init__(self, contents: Contents, step: int | None) -> None:
@@ -70,7 +56,44 @@ class Snapshot:
         if kind is not None and weights is not None:
             kind.load(weights, policy)
 
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Writes it to the safetensors file ``path``, whose folders are made, and returns the path.
+
+        Raises:
+            EvaluationError: It has a tensor that safetensors cannot hold.
+            FileExistsError: The path is that of a stored run's own file.
+        """
+        encoded, target = files.Encoded(self._contents, self.step), Path(path).expanduser()
+        with exporting(target, "policy.safetensors") as draft:
+            encoded.write(draft)
+        if encoded.omission is not None:
+            warn_caller(str(encoded.omission), UserWarning)
+        return target
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Snapshot":
+        """Reads the file at ``path``, which ``save`` or a run has written. Nothing in it is unpickled.
+
+        Raises:
+            FileNotFoundError: There is no such file.
+            RuntimeError: It is damaged, or is no snapshot.
+        """
+        if not (source := Path(path).expanduser()).is_file():
+            raise FileNotFoundError(f"There is no file {source}. For a run's folder, use load_run(path).snapshot.")
+        return Snapshot(*files.read(source))
+
     def __repr__(self) -> str:
         contents = self._contents
         tensors = len(contents.policy.tensors) if contents.policy else 0
         return f"Snapshot(step={self.step}, tensors={tensors}, normalised keys={len(contents.statistics)})"
+
+
+def kept_snapshot(journal: Journal, evaluation: Evaluation) -> Snapshot:
+    with journal.snapshots.opened(evaluation) as kept:
+        return Snapshot(*files.read(kept, journal.mute)) if isinstance(kept, Path) else cast(Snapshot, kept)
+
+
+def kept_normalizers(journal: Journal, evaluation: Evaluation) -> tuple[Normalizer, ...]:
+    """Those that the run's records only summarise."""
+    with journal.snapshots.opened(evaluation) as kept:
+        return files.read_normalizers(kept) if isinstance(kept, Path) else cast(Snapshot, kept)._contents.normalizers

@@ -48,23 +48,21 @@ def _fill(bind: Trace, rows: Sequence[Row]) -> Iterator[Trace]:
             colour = bind["colours"][index % len(bind["colours"])]
             yield {**_joined(_segments(rows, [*path, index])), "name": name, "line": {"color": colour}}
     elif kind == "matrix":
-        for points in list(_segments(rows, path))[-1:]:
+        for points in _segments(rows, path):
             yield {"x": list(dict(points)), "z": list(dict(points).values())}
     elif kind == "fields" and rows:
         yield {attribute.replace(".", "_"): _at(rows[-1], at) for attribute, at in bind["fields"].items()}
 
 
 def _traces(figure: Figure, rows: list[Row], best_id: int | None) -> Iterator[Trace]:
-    current = rows[-1]["segment"] if rows else 0
     chosen = {
-        None: rows,
-        "current": [row for row in rows if row["segment"] == current],
-        "earlier": [row for row in rows if row["segment"] != current],
+        "curve": sorted((row for row in rows if row["place"] == "curve"), key=lambda row: row["step"]),
+        **{place: [row for row in rows if row["place"] == place] for place in ("earlier", "aside")},
         "best": [row for row in rows if row["id"] == best_id],
     }
     for trace in figure["traces"]:
         style = {name: value for name, value in trace.items() if name != "bind"}
-        for data in _fill(trace["bind"], chosen[trace["bind"].get("rows")]):
+        for data in _fill(trace["bind"], chosen[trace["bind"].get("rows", "curve")]):
             if any(data.get(axis) for axis in "xy"):
                 yield {**style, **data}
 
@@ -78,13 +76,16 @@ def _normalizer_grid(catalogue: Catalogue, figures: dict[str, Figure], rows: lis
     for row, name in enumerate(names, 1):
         for column, part in enumerate(_NORMALIZER_CURVES, 1):
             traces = _traces(figures[f"{part}: {name}"], rows, None)
-            grouped = [{**t, "legendgroup": f"{row} {t['name']}", "showlegend": column == 1} for t in traces]
+            grouped = [
+                {**t, "legendgroup": f"{row} {t['name']}", "showlegend": column == 1 and "showlegend" not in t}
+                for t in traces
+            ]
             grid.add_traces(grouped, rows=row, cols=column)
     return grid.update_annotations(font_size=12).update_layout(height=120 + 260 * len(names))
 
 
 def plotly_figure(history: History, name: str) -> go.Figure:
-    evaluations = history.curve
+    evaluations = history.scored
     catalogue, best, axis = Catalogue(), history.best, summary.axis_name(history)
     catalogue.notice(evaluations)
     figures = catalogue.figures(axis, history.baseline is not None)
@@ -93,7 +94,7 @@ def plotly_figure(history: History, name: str) -> go.Figure:
     fitting = [key for key in figures if key in (name, f"metric: {name}") or key.startswith((f"{name}:", f"{name} ("))]
     if not fitting and name != "normalizers":
         raise ValueError(f"This run has no figure {name!r}. It has: {', '.join(map(repr, ['normalizers', *figures]))}.")
-    rows = RowBuilder(exact=True).build_all(evaluations, history.baseline, best)
+    rows = RowBuilder(history.curve, exact=True).build_all(evaluations, history.baseline, best)
     if name == "normalizers":
         return _normalizer_grid(catalogue, figures, rows, axis)
     figure = figures[fitting[0]]

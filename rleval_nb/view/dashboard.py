@@ -19,7 +19,7 @@ import traitlets
 from rleval_nb.errors import EvaluationError, StoreError, message_of, traceback_of
 from rleval_nb.records import Baseline, Event, Recording
 from rleval_nb.run.journal import Journal
-from rleval_nb.view import assets, kernel
+from rleval_nb.view import assets, kernel, summary
 from rleval_nb.view.feed import Feed, replay_entry
 from rleval_nb.view.report import render
 from rleval_nb.view.rows import Row
@@ -116,10 +116,12 @@ class Dashboard(anywidget.AnyWidget):
     def _current_status(self) -> dict[str, object]:
         commands, journal, now = self._commands(), self._journal, self._journal.status
         oldest_click = next(iter(commands.clicks.copy()), None) if commands else None
+        activity = "hanging" if now.hang else now.activity
         status: dict[str, object] = {
-            "state": "following" if journal.is_reader else "ended" if commands is None else now.activity,
+            "state": "following" if journal.is_reader else "ended" if commands is None else activity,
             "canEvaluate": commands is not None,
             "queued": now.waiting,
+            "missed": summary.missed(journal.history),
             "clickWaits": oldest_click is not None and time.monotonic() - oldest_click > _WAITING_SECONDS,
             "notices": [{"message": str(each.finding), "traceback": each.traceback} for each in journal.notices],
             "received": list(self._seen)[-8:],

@@ -9,6 +9,7 @@ from rleval_nb.view.figures import PALETTE, Catalogue
 from rleval_nb.view.rows import Row, RowBuilder
 
 _MAX_FAILURES = 20
+_MAX_DROPPED = 3
 _MAX_REPLAYS = 8
 _MAX_TRACEBACK = 6_000
 
@@ -32,18 +33,23 @@ class Feed:
     def __init__(self, history: History) -> None:
         self._history = history
         self._cursor = 0
-        self._rows = RowBuilder()
+        self._rows, self._version = RowBuilder(history.curve), history.curve.version
+        self._kept: frozenset[int] = frozenset()
         self._catalogue = Catalogue()
         self._figures_sent: object = None
 
     def _about(self, events: list[StoredEvent], rows: list[Row]) -> Row:
         history, best = self._history, self._history.best
+        self._kept = history.kept_ids
         update: Row = {
             "rows": rows,
             "failures": [_failure_entry(each) for each in events if isinstance(each, Failure)][-_MAX_FAILURES:],
             "replays": [replay_entry(each) for each in [e for e in events if isinstance(e, Recording)][-_MAX_REPLAYS:]],
             "run": {
                 "name": history.name,
+                "tags": summary.tags(history),
+                "kept": sorted(self._kept),
+                "dropped": [str(each.finding) for each in history.dropped[-_MAX_DROPPED:]],
                 "tiles": summary.tiles(history),
                 "best": best and best.id,
                 "baseline": history.baseline and history.baseline.id,
@@ -64,8 +70,8 @@ class Feed:
     def everything(self, up_to: int | None = None) -> Row:
         """Starts the feed again."""
         history = self._history
-        events = history.events[:up_to]
-        self._cursor, self._rows, self._figures_sent = len(events), RowBuilder(), None
+        self._version, events = history.curve.version, history.events[:up_to]
+        self._cursor, self._rows, self._figures_sent = len(events), RowBuilder(history.curve), None
         evaluations = [each for each in events if isinstance(each, Evaluation)]
         return {"reset": True, **self._about(events, self._rows.build_all(evaluations, history.baseline, history.best))}
 
@@ -75,8 +81,8 @@ class Feed:
 
     def news(self) -> Row:
         events = self._history.events[self._cursor :]
-        if any(isinstance(each, Baseline) for each in events):
+        if self._version != self._history.curve.version or any(isinstance(each, Baseline) for each in events):
             return self.everything()
         self._cursor += len(events)
         rows = [self._rows.build(each, self._history.baseline) for each in events if isinstance(each, Evaluation)]
-        return self._about(events, rows) if events else {}
+        return self._about(events, rows) if events or self._kept != self._history.kept_ids else {}

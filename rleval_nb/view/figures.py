@@ -2,15 +2,15 @@
 
 ``binding.py`` fills them in for Python, and ``static/bind.js`` for the browser. A bind's ``kind`` is:
 
-line      the value at ``path`` against the step, broken between segments
+line      the value at ``path`` against the step, broken between attempts
 band      the area between items 1 and 2 of the list at ``path``
 dots      each item of the list at ``path`` against the step
 features  a line for each item of the list at ``path``
-matrix    the lists at ``path`` side by side, for the current segment
+matrix    the lists at ``path`` side by side
 fields    trace attributes from one chosen row
 live      the episodes of the running evaluation (browser only)
 
-Its ``rows`` is "current" (segment), "earlier" or "best", and all rows if it is absent.
+Its ``rows`` is a place, "curve" (the default), "earlier" or "aside", or else "best".
 """
 
 import html
@@ -19,9 +19,9 @@ from functools import partial
 from itertools import cycle
 from typing import Any
 
-from rleval_nb.records import Evaluation, Normalizer, key_label
+from rleval_nb.records import MAX_FEATURES, Evaluation, Normalizer, key_label
 from rleval_nb.result import agent_metrics
-from rleval_nb.view.rows import MAX_FEATURES, feature_labels, normalizer_id
+from rleval_nb.view.rows import feature_labels, normalizer_id
 
 Figure = dict[str, Any]
 Trace = dict[str, Any]
@@ -63,15 +63,24 @@ def _markers(name: str, marker: Trace, **extra: object) -> Trace:
     return {"type": "scatter", "mode": "markers", "name": name, "marker": marker, "hovertemplate": "%{y:.5~g}", **extra}
 
 
+def _with_earlier(*traces: Trace) -> list[Trace]:
+    """The lines of the curve, over grey ones for the earlier attempts."""
+    grey = {"line": {"color": GREY, "width": 1}, "marker": {"size": 3}, "showlegend": False}
+    earlier = {"rows": "earlier", "colours": [GREY]}
+    return [*({**t, **grey, "name": f"{t['name']}, earlier", "bind": t["bind"] | earlier} for t in traces), *traces]
+
+
 def _estimate(field: str, name: str, colour: str, dots: str | None = None) -> list[Trace]:
     traces = []
-    for rows, shade, label in (("earlier", GREY, "earlier segments"), ("current", colour, name)):
-        listed = {"showlegend": rows == "current"}
+    for rows, shade, label in (("earlier", GREY, "earlier attempts"), ("curve", colour, name)):
+        listed = {"showlegend": rows == "curve"}
         traces.append(band(shade, **listed, **_bound("band", field, rows=rows)))
         if dots is not None:
             marker = {"size": 4, "color": translucent(shade, 0.55)}
             traces.append(_markers("episode", marker, **listed, **_bound("dots", dots, rows=rows)))
         traces.append(line(label, shade, **_bound("line", field, 0, rows=rows)))
+    diamond = {"size": 8, "color": colour, "symbol": "diamond-open"}
+    traces.append(_markers("snapshot scored again", diamond, **_bound("line", field, 0, rows="aside")))
     if dots is not None:
         ring = {"size": 6, "color": ORANGE, "symbol": "circle-open"}
         traces.append(_markers("running", ring, **_bound("live", dots)))
@@ -81,7 +90,7 @@ def _estimate(field: str, name: str, colour: str, dots: str | None = None) -> li
 def _normalizer_figures(normalizer: Normalizer, axis: str) -> dict[str, Figure]:
     name, labels = normalizer_id(normalizer), [plain(label) for label in feature_labels(normalizer)]
     path, is_few, stride = ("normalizers", name), len(labels) <= 64, -(-len(labels) // 16)
-    unit = "features" if normalizer.loc.size > MAX_FEATURES else "feature"
+    unit = "features" if normalizer.size > MAX_FEATURES else "feature"
     ticks = {"tickvals": list(range(len(labels)))[::stride], "ticktext": labels[::stride], "showgrid": False}
     figure, from_zero = partial(_figure, section="normalizer", x=axis), {"rangemode": "tozero"}
 
@@ -113,9 +122,9 @@ def _normalizer_figures(normalizer: Normalizer, axis: str) -> dict[str, Figure]:
     count = line("count", GREY, marker={"size": 4}, **_bound("line", *path, "count"))
     title = "What the policy was fed, against the expected 0 ± 1"
     return {
-        f"mean: {name}": figure("Mean", [curves("loc")]),
-        f"scale: {name}": figure("Scale", [curves("scale")], yaxis=from_zero),
-        f"count: {name}": figure("Count", [count], yaxis=from_zero),
+        f"mean: {name}": figure("Mean", _with_earlier(curves("loc"))),
+        f"scale: {name}": figure("Scale", _with_earlier(curves("scale")), yaxis=from_zero),
+        f"count: {name}": figure("Count", _with_earlier(count), yaxis=from_zero),
         f"drift: {name}": figure("Drift of the mean since the first evaluation", [heat], **as_map),
         f"inputs: {name}": figure(title, fed, shapes=[expected], showlegend=True, **by_feature),
     }
@@ -138,7 +147,7 @@ class Catalogue:
             self._metrics.update(dict.fromkeys(evaluation.metrics))
             self._agents.update(dict.fromkeys(agent_metrics(evaluation)))
             self._has_success |= evaluation.measures_success
-        normalizers = [(name, each.loc.size, each.feature_names) for name, each in self._normalizers.items()]
+        normalizers = [(name, each.size, each.feature_names) for name, each in self._normalizers.items()]
         shape = (normalizers, len(self._metrics), len(self._agents), self._has_success)
         if shape != self._shape:
             self._shape, self.version = shape, self.version + 1
@@ -146,7 +155,7 @@ class Catalogue:
     def normalizers(self) -> list[dict[str, object]]:
         found: list[dict[str, object]] = []
         for name, each in self._normalizers.items():
-            grouped = f", {each.loc.size:,} features averaged in groups" if each.loc.size > MAX_FEATURES else ""
+            grouped = f", {each.size:,} features averaged in groups" if each.size > MAX_FEATURES else ""
             caption = f"{each.kind} at {each.model_id}{grouped}"
             found.append({"id": name, "key": key_label(each.key), "caption": caption, "features": feature_labels(each)})
         return found
@@ -162,15 +171,17 @@ class Catalogue:
             found["baseline"] = figure("Difference from the baseline", traces, yaxis={"zerolinewidth": 2})
         if self._has_success:
             at_end = line("at the end", ORANGE, **_bound("line", "success_rate_at_end", 0))
-            traces = [*_estimate("success_rate", "ever", BLUE), at_end]
+            traces = [*_estimate("success_rate", "ever", BLUE), *_with_earlier(at_end)]
             rate = {"tickformat": ".0%", "range": [-0.04, 1.04]}
             found["success"] = figure("Success rate", traces, yaxis=rate, showlegend=True)
         if self._agents:
             agents = zip(self._agents, cycle(PALETTE))
             traces = [line(n.removeprefix("reward/"), colour, **_bound("line", "agents", n)) for n, colour in agents]
-            found["agents"] = figure("Return by group and agent", traces, showlegend=True)
+            found["agents"] = figure("Return by group and agent", _with_earlier(*traces), showlegend=True)
         for name in self._metrics:
-            found[f"metric: {name}"] = figure(name, [line(name, PALETTE[3], **_bound("line", "metrics", name))])
+            found[f"metric: {name}"] = figure(
+                name, _with_earlier(line(name, PALETTE[3], **_bound("line", "metrics", name)))
+            )
         for normalizer in self._normalizers.values():
             found |= _normalizer_figures(normalizer, axis)
         bars = {"type": "histogram", "nbinsx": 14, "bind": {"kind": "fields", "fields": {"x": ["returns"]}}}

@@ -23,9 +23,8 @@ def by_name(histories: Sequence[History]) -> dict[str, list[History]]:
     return dict(groups)
 
 
-def _last_segment(history: History) -> list[Evaluation]:
-    curve = history.curve
-    return list({each.step: each for each in curve if each.segment == curve[-1].segment}.values())
+def _one_for_each_step(history: History) -> list[Evaluation]:
+    return list({each.step: each for each in list(history.curve.results)}.values())
 
 
 def across_runs(curves: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
@@ -42,7 +41,7 @@ def figure(groups: dict[str, list[History]]) -> Figure:
     traces = []
     for index, (name, histories) in enumerate(groups.items()):
         colour, shared = PALETTE[index % len(PALETTE)], {"legendgroup": str(index)}
-        runs = [_last_segment(history) for history in histories]
+        runs = [_one_for_each_step(history) for history in histories]
         steps, values = across_runs([(np.array([e.step for e in r]), np.array([e.mean for e in r])) for r in runs])
         has_band = len(runs) > 1 and len(steps) > 0
         for number, run in enumerate(runs, 1):

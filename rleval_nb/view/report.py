@@ -3,7 +3,6 @@
 import base64
 import gzip
 import json
-import os
 from collections.abc import Sequence
 from datetime import datetime
 from itertools import combinations
@@ -13,6 +12,7 @@ import numpy as np
 
 from rleval_nb.comparison import compare_finals
 from rleval_nb.records import Evaluation
+from rleval_nb.run.exports import exporting
 from rleval_nb.run.history import History
 from rleval_nb.view import assets, groups
 from rleval_nb.view.feed import Feed
@@ -24,19 +24,24 @@ _TABLE_ROWS = 200
 def _protocols(history: History) -> list[list[Evaluation]]:
     """The evaluations under each set of settings."""
     found: dict[str, list[Evaluation]] = {}
-    for evaluation in history.curve:
+    for evaluation in history.scored:
         found.setdefault(repr(sorted(evaluation.settings.items())), []).append(evaluation)
     return list(found.values())
 
 
 def _listed(history: History) -> list[Evaluation]:
-    listed = {*thinned(list(history.evaluations), _TABLE_ROWS), *history.confirmations.copy().values(), history.best}
+    listed = {
+        *thinned(list(history.evaluations), _TABLE_ROWS),
+        *history.confirmations.copy().values(),
+        history.best,
+        history.curve.final,
+    }
     return sorted(filter(None, listed), key=lambda each: each.id)
 
 
 def render(histories: Sequence[History]) -> str:
     named = groups.by_name(histories) if len(histories) > 1 else {}
-    finals = {name: [each.latest for each in members if each.latest] for name, members in named.items()}
+    finals = {name: [each.curve.final for each in members if each.curve.final] for name, members in named.items()}
     data = {"runs": [Feed(each).everything() for each in histories], "groups": groups.figure(named) if named else None}
     return assets.template("report.html").render(
         title=histories[0].name if len(histories) == 1 else f"{len(histories)} runs",
@@ -53,14 +58,6 @@ def render(histories: Sequence[History]) -> str:
 
 
 def write_report(histories: Sequence[History], target: Path) -> Path:
-    if target.is_dir():
-        raise IsADirectoryError(f"{target} is a folder. Give the report a file name, such as report.html.")
-    page = render(histories)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
-    try:
-        draft.write_text(page, encoding="utf-8", errors="replace")
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+    with exporting(target, "report.html") as draft:
+        draft.write_text(render(histories), encoding="utf-8", errors="replace")
     return target

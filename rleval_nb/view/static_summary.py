@@ -21,10 +21,14 @@ def thinned(evaluations: Sequence[Evaluation], limit: int) -> list[Evaluation]:
     size = -(-2 * len(evaluations) // limit)
     stretches = (evaluations[start : start + size] for start in range(0, len(evaluations), size))
     kept = {pick(stretch, key=lambda each: each.mean) for stretch in stretches for pick in (min, max)}
-    return sorted(kept | {evaluations[0], evaluations[-1]}, key=lambda each: each.id)
+    return [each for each in evaluations if each in kept or each in (evaluations[0], evaluations[-1])]
 
 
-def _curve(history: History, evaluations: list[Evaluation]) -> str:
+def _curve(history: History) -> str:
+    earlier = thinned([each for each in history.scored if history.curve.place(each) == "earlier"], _MAX_POINTS)
+    segments = [list(group) for _, group in groupby(earlier, lambda each: each.segment)]
+    segments.append(thinned(list(history.curve.results), _MAX_POINTS))
+    evaluations = [*earlier, *segments[-1]]
     bounds = {each: each.interval or (each.mean, each.mean) for each in evaluations}
     first, last = min(each.step for each in evaluations), max(each.step for each in evaluations)
     low, high = min(b[0] for b in bounds.values()), max(b[1] for b in bounds.values())
@@ -35,7 +39,6 @@ def _curve(history: History, evaluations: list[Evaluation]) -> str:
     def y(value: float) -> float:
         return round(_TOP + (_HEIGHT - _TOP - _BOTTOM) * ((high - value) / (high - low) if high > low else 0.5), 1)
 
-    segments = [list(group) for _, group in groupby(evaluations, lambda each: each.segment)]
     return assets.template("curve.svg").render(
         box={"width": _WIDTH, "height": _HEIGHT, "left": _LEFT, "right": _WIDTH - _RIGHT},
         segments=[[(x(each.step), y(each.mean), *map(y, bounds[each])) for each in members] for members in segments],
@@ -47,7 +50,7 @@ def _curve(history: History, evaluations: list[Evaluation]) -> str:
 
 
 def bundle(history: History, caption: str) -> dict[str, object]:
-    curve = _curve(history, evaluations) if (evaluations := thinned(history.curve, _MAX_POINTS)) else None
+    curve = _curve(history) if history.curve.final else None
     image = curve and base64.b64encode(curve.encode()).decode()
     page = assets.template("summary.html").render(history=history, caption=caption, curve=image)
     return {"text/html": page, "text/plain": summary.as_text(history), **({"image/svg+xml": curve} if curve else {})}

@@ -36,11 +36,28 @@ def _interval_line(interval: stats.Interval | None) -> str:
 
 
 def axis_name(history: History) -> str:
-    return "evaluation" if history.latest is None or history.latest.counted else "training step"
+    return "evaluation" if (final := history.curve.final) is None or final.counted else "training step"
 
 
 def where(evaluation: Evaluation) -> str:
     return f"{'evaluation' if evaluation.counted else 'step'} {evaluation.step:,}"
+
+
+def remark(history: History, evaluation: Evaluation) -> str | None:
+    """Says so if a result is not on the curve."""
+    remarks = {"earlier": "from an earlier attempt", "aside": "a snapshot scored again"}
+    return remarks.get(history.curve.place(evaluation)) if evaluation.confirms is None else None
+
+
+def tags(history: History) -> list[tuple[str, str]]:
+    return [(name, str(value)) for name, value in history.opening.tags.items()]
+
+
+def missed(history: History) -> list[str]:
+    """Counts of the requests that never gave a result or a failure."""
+    counts = {how: history.missed[how] for how in ("skipped", "replaced")}
+    counts["dropped"] = sum(len(each.steps) for each in list(history.dropped))
+    return [f"{count_of(count, 'request')} {how}" for how, count in counts.items() if count]
 
 
 def _score(label: str, evaluation: Evaluation, detail: str | None = None) -> Tile:
@@ -85,12 +102,19 @@ def _cost(history: History, latest: Evaluation) -> Tile:
 
 
 def tiles(history: History, latest_label: str = "Latest") -> list[Tile]:
-    latest, best = history.latest, history.best
-    if latest is None:
+    latest, final, best = history.latest, history.curve.final, history.best
+    if latest is None or final is None:
         return []
-    found = [_score(latest_label, latest)]
-    if best is not None:
-        found.append(_score("Best so far" if latest_label == "Latest" else "Best", best))
+    found = [_score(latest_label if latest is final else "Final", final)]
+    others = (
+        {"Latest": None if latest is final else latest, "Best so far": best}
+        if latest_label == "Latest"
+        else {"Best": best}
+    )
+    for label, each in others.items():
+        if each is not None:
+            found.append(tile := _score(label, each))
+            tile.details.extend(filter(None, [remark(history, each)]))
     confirmations = history.confirmations.copy()
     newest = max(confirmations.values(), key=lambda each: each.id, default=None)
     if confirmation := (best and confirmations.get(best.id)) or newest:
@@ -99,12 +123,12 @@ def tiles(history: History, latest_label: str = "Latest") -> list[Tile]:
         if chosen is not best:
             tile.details.append(f"{where(chosen)}, selected at {number(chosen.mean)}")
         found.append(tile)
-    if (baseline := history.baseline) is not None and baseline is not latest:
-        comparison = compare_evaluations(latest, baseline)
+    if (baseline := history.baseline) is not None and baseline is not final:
+        comparison = compare_evaluations(final, baseline)
         verdict = f"{comparison.verdict} ({'paired' if comparison.paired else 'unpaired'})"
         details = [_interval_line(comparison.interval), verdict]
         found.append(Tile(f"Against {where(baseline)}", number(comparison.difference, "+"), details))
-    return [*found, _success(latest), _cost(history, latest)]
+    return [*found, _success(final), _cost(history, latest)]
 
 
 def _span_text(span: Span) -> str:
@@ -114,12 +138,12 @@ def _span_text(span: Span) -> str:
 
 
 def findings(history: History) -> dict[str, list[tuple[str, str]]]:
-    """Each finding once, with its steps. A warning is "earlier" if neither the latest nor the best has it."""
-    latest, best = history.latest, history.best
+    """Each finding once, with its steps. A warning is "earlier" unless the best, the final or a later result has it."""
+    final, best = history.curve.final, history.best
     of_best = {topic(text) for text in best.warnings} if best else set()
     found: dict[str, list[tuple[str, str]]] = {"warnings": [], "earlier": [], "notes": []}
     for (name, is_note), span in history.findings.copy().items():
-        if (latest and span.newest.id >= latest.id) or (name in of_best and not is_note):
+        if (final and span.newest.id >= final.id) or (name in of_best and not is_note):
             found["notes" if is_note else "warnings"].append((span.text, _span_text(span)))
         elif not is_note:
             found["earlier"].append((span.text, _span_text(span)))
@@ -140,7 +164,10 @@ def as_text(history: History, state: str | None = None) -> str:
     counts = [count_of(len(history.evaluations), "evaluation")]
     if history.failures:
         counts.append(count_of(len(history.failures), "failure"))
-    lines = [f"{'Evaluator' if state else 'Run'} {history.name!r}: {', '.join([*counts, *filter(None, [state])])}"]
+    counts += [*missed(history), *filter(None, [state])]
+    lines = [f"{'Evaluator' if state else 'Run'} {history.name!r}: {', '.join(counts)}"]
+    if labels := tags(history):
+        lines.append(f"  Tags: {', '.join(f'{name}={value}' for name, value in labels)}")
     for tile in tiles(history)[:-1]:
         lines.append(f"  {tile.label}: {tile.value} ({'; '.join(tile.details)})")
     if history.latest is not None and history.latest.warnings:

@@ -24,6 +24,7 @@ def episode_frame(history: History) -> pd.DataFrame:
     unmeasured = repeated([not each.measures_success for each in evaluations], bool)
     for name in ("succeeded", "succeeded_at_end"):
         columns[name] = pd.arrays.BooleanArray(episodes[name].copy(), unmeasured.copy())
+    columns["on_curve"] = repeated([history.curve.place(each) == "curve" for each in evaluations], bool)
     start = 0
     for each in evaluations:
         for group, returns in each.agent_returns.items():

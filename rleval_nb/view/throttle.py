@@ -3,6 +3,8 @@
 import threading
 from collections.abc import Callable
 
+from rleval_nb import threads
+
 
 class Throttle:
     def __init__(self, work: Callable[[], bool], pause_seconds: float) -> None:
@@ -17,14 +19,16 @@ class Throttle:
     def wake(self) -> None:
         with self._lock:
             self._is_due = True
-            if self._thread is None:
+            if self._thread is None or not self._thread.is_alive():  # an interrupt may have struck as it started
                 self._thread = threading.Thread(target=self._run, name="rleval-dashboard", daemon=True)
-                self._thread.start()
+                threads.start(self._thread)
 
     def _run(self) -> None:
         again = False
         while True:
             with self._lock:
+                if self._thread is not threading.current_thread():
+                    return
                 if not (self._is_due or (again and not self._stopping.is_set())):
                     self._thread = None
                     return
@@ -35,6 +39,6 @@ class Throttle:
     def drain(self) -> None:
         """Finishes what is due without pausing, and waits for the thread to end."""
         self._stopping.set()
-        if (thread := self._thread) and thread is not threading.current_thread():
+        if (thread := self._thread) and thread.is_alive() and thread is not threading.current_thread():
             thread.join(timeout=5)
         self._stopping.clear()

@@ -12,6 +12,7 @@ from rleval_nb.errors import message_of, require_extra
 from rleval_nb.rollout.job import Job, OnEpisode, Outcome, WorkerConfig
 from rleval_nb.workers.group import WorkerGroup
 from rleval_nb.workers.process import ProcessTransport
+from rleval_nb.workers.progress import Progress
 from rleval_nb.workers.remote import Startup
 from rleval_nb.workers.runner import Runner
 from rleval_nb.workers.schemes import check_schemes
@@ -27,6 +28,9 @@ class Worker(Protocol):
 
     def run(self, job: Job, on_episode: OnEpisode, is_cancelled: Callable[[], bool]) -> Outcome:
         """Raises Cancelled soon after ``is_cancelled()``. The next job works after any exception."""
+
+    def progress(self) -> Progress:
+        """For another thread to call."""
 
     def close(self) -> None: ...
 

@@ -8,11 +8,16 @@ from typing import Any, Protocol
 
 from rleval_nb.errors import Cancelled, WorkerError
 from rleval_nb.rollout.job import Job, OnEpisode, Outcome, merge
+from rleval_nb.workers.progress import Place, Progress
 from rleval_nb.workers.remote import Message
 
 # How long a cancelled worker may take to finish its env step before it counts as hung.
 CANCEL_GRACE_SECONDS = 2.0
 START_SECONDS = 600  # long enough for a cluster to add a node
+_USUAL_START_SECONDS = 90  # importing torch from a network disk is slow, and no hang
+
+_STARTING = Place("the start of its workers")
+_SILENT = Place("a worker that does not answer")
 
 
 class Link(Protocol):
@@ -43,6 +48,16 @@ class WorkerGroup:
         self._transport, self._jobs = transport, 0
         self._links: list[Any] = [None] * size
         self._ready: weakref.WeakSet[Link] = weakref.WeakSet()
+        self._beats = 0
+        self._pulses: dict[Link | None, Progress] = {}  # of those that are busy
+
+    def progress(self) -> Progress:
+        places = [each.place for each in self._pulses.copy().values()]
+        return Progress(self._beats, next(filter(None, places), _SILENT) if places else None)
+
+    def _hear(self, link: Link, progress: Progress) -> None:
+        self._beats += progress.beats != self._pulses[link].beats
+        self._pulses[link] = progress
 
     def start(self) -> None:
         self._transport.open(self._links, None)
@@ -54,11 +69,13 @@ class WorkerGroup:
     def _await_ready(self, job: Job, is_cancelled: Callable[[], bool]) -> None:
         """A cancellation leaves the workers to finish starting, for the next job."""
         self._transport.open(self._links, job)
-        deadline = time.monotonic() + START_SECONDS
+        start = time.monotonic()
         while starting := [link for link in self._links if link not in self._ready]:
             if is_cancelled():
                 raise Cancelled
-            if time.monotonic() > deadline:
+            self._pulses[None] = Progress(0, _STARTING)
+            self._beats += time.monotonic() < start + _USUAL_START_SECONDS
+            if time.monotonic() > start + START_SECONDS:
                 raise WorkerError(
                     f"{len(starting)} of the workers have not started within {START_SECONDS} s. Check that init_fn "
                     "returns, and that a Ray cluster has the resources that num_gpus and ray_kwargs ask for."
@@ -69,8 +86,15 @@ class WorkerGroup:
                         self._drop(other)
                     raise WorkerError(*content)
                 self._ready.add(link)
+        self._pulses.pop(None, None)
 
     def run(self, job: Job, on_episode: OnEpisode, is_cancelled: Callable[[], bool]) -> Outcome:
+        try:
+            return self._run(job, on_episode, is_cancelled)
+        finally:
+            self._pulses = {}
+
+    def _run(self, job: Job, on_episode: OnEpisode, is_cancelled: Callable[[], bool]) -> Outcome:
         transport, links = self._transport, self._links
         self._await_ready(job, is_cancelled)
         parcel, self._jobs = transport.pack(job, links), self._jobs + 1
@@ -81,7 +105,7 @@ class WorkerGroup:
         retries = transport.retries
 
         def submit(share: int) -> None:
-            busy[links[share]] = share
+            busy[links[share]], self._pulses[links[share]] = share, Progress(-1)
             links[share].send("submit", self._jobs, parcel, (share, size))
 
         try:
@@ -92,12 +116,16 @@ class WorkerGroup:
                     raise Cancelled
                 error = None
                 for link, (kind, *content) in transport.receive(list(busy)):
+                    if kind == "pulse":
+                        self._hear(link, *content)
+                        continue
                     if kind == "episode":
                         if content[0] not in seen:  # a share that runs again repeats its episodes
                             seen.add(content[0])
                             on_episode(*content)
                         continue
                     share = busy.pop(link)
+                    del self._pulses[link]
                     if kind == "died":
                         self._drop(link)
                     if kind == "done":
@@ -120,7 +148,7 @@ class WorkerGroup:
         deadline = time.monotonic() + CANCEL_GRACE_SECONDS
         while busy and time.monotonic() < deadline:
             for link, (kind, *_) in self._transport.receive(list(busy)):
-                if kind != "episode":
+                if kind not in ("episode", "pulse"):
                     del busy[link]
                 if kind == "died":
                     self._drop(link)

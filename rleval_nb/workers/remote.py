@@ -5,16 +5,21 @@ import queue
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import cloudpickle
 
-from rleval_nb.errors import Cancelled, message_of, traceback_of
+from rleval_nb.errors import BLAMES_STATISTICS, Cancelled, message_of, traceback_of
+from rleval_nb.workers.progress import Progress, place_of
 
 # ("ready",) at the start. For each job ("episode", index, return, length), and then ("done", pickled outcome) or
-# ("cancelled",). ("failed", message, traceback) stands in for "ready" or "done", and may follow a stop.
+# ("cancelled",). ("failed", *arguments of WorkerError) stands in for "ready" or "done", and may follow a stop.
+# During a job, ("pulse", Progress) comes every second.
 Message = tuple[Any, ...]
+
+_PULSE_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,22 @@ class Remote:
         self._startup, self._emit = startup, emit
         self._inbox: queue.SimpleQueue[tuple[int, bytes, tuple[int, int]] | None] = queue.SimpleQueue()
         self._cancelled_up_to = 0
+        self._emitting = threading.Lock()
+        self._is_playing = False
+
+    def _say(self, *message: object, is_last: bool = False) -> None:
+        with self._emitting:
+            self._is_playing &= not is_last
+            self._emit(message)
+
+    def _pulse(self, progress: Callable[[], Progress], thread: int, stopped: threading.Event) -> None:
+        last = None
+        while not stopped.wait(_PULSE_SECONDS):
+            beats = progress().beats
+            with self._emitting, suppress(OSError):  # the parent has gone
+                if self._is_playing:
+                    self._emit(("pulse", Progress(beats, place_of(thread) if beats == last else None)))
+            last = beats
 
     def submit(self, number: int, parcel: bytes, share: tuple[int, int]) -> None:
         self._inbox.put((number, parcel, share))
@@ -64,21 +85,27 @@ class Remote:
         self._emit(("ready",))
 
         def play(number: int, parcel: bytes, share: tuple[int, int]) -> None:
+            self._is_playing = True
             job = replace(unpack(parcel), share=share)
-            outcome = runner.run(job, lambda *e: self._emit(("episode", *e)), lambda: number <= self._cancelled_up_to)
-            self._emit(("done", cloudpickle.dumps(outcome)))
+            outcome = runner.run(job, lambda *e: self._say("episode", *e), lambda: number <= self._cancelled_up_to)
+            self._say("done", cloudpickle.dumps(outcome), is_last=True)
 
+        watched = (runner.progress, threading.get_ident(), stopped := threading.Event())
+        threading.Thread(target=self._pulse, args=watched, daemon=True).start()
         for order in iter(self._inbox.get, None):
             self._attempt(play, *order)
+            del order  # with its weights
+        stopped.set()
         self._attempt(runner.close)
 
     def _attempt(self, action: Callable[..., None], *arguments: object) -> None:
         try:
             action(*arguments)
         except Cancelled:
-            self._emit(("cancelled",))
+            self._say("cancelled", is_last=True)
         except Exception as error:
-            self._emit(("failed", message_of(error), traceback_of(error)))
+            blames_statistics = vars(error).get(BLAMES_STATISTICS, False)
+            self._say("failed", message_of(error), traceback_of(error), blames_statistics, is_last=True)
 
 
 class PolledRemote(Remote):

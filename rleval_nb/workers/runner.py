@@ -17,7 +17,7 @@ from rleval_nb.envs.instances import Instances
 from rleval_nb.envs.layout import describe
 from rleval_nb.envs.registry import is_env, open_batch
 from rleval_nb.envs.rewards import plan_rewards
-from rleval_nb.errors import Cancelled, EvaluationError, message_of
+from rleval_nb.errors import BLAMES_STATISTICS, Cancelled, EvaluationError, message_of
 from rleval_nb.normalizers.freezing import Frozen
 from rleval_nb.normalizers.matching import Match, match_statistics
 from rleval_nb.normalizers.statistics import by_model
@@ -27,6 +27,7 @@ from rleval_nb.rollout.job import Job, OnEpisode, Outcome, WorkerConfig
 from rleval_nb.rollout.setup import Setup
 from rleval_nb.rollout.transitions import Transitions
 from rleval_nb.rollout.video import Camera
+from rleval_nb.workers.progress import Progress
 
 
 class Runner:
@@ -47,6 +48,9 @@ class Runner:
     def start(self) -> None:
         pass
 
+    def progress(self) -> Progress:
+        return Progress(self._instances.beats)
+
     def close(self) -> None:
         self._setup = None
         self._instances.close()
@@ -61,7 +65,10 @@ class Runner:
             with np.errstate(all="ignore"), isolated, ExitStack() as cleanup:
                 cleanup.callback(self._instances.release)
                 self._instances.is_cancelled = is_cancelled
-                self._setup = self._setup or self._set_up()
+                config = self._config.for_job(job)
+                if self._setup is not None and self._setup.config.recorded != config.recorded:
+                    self.close()
+                self._setup = self._setup or self._set_up(config)
                 return self._run(self._setup, job, on_episode, cleanup)
         except (EvaluationError, Cancelled):
             raise
@@ -72,8 +79,8 @@ class Runner:
                 error.add_note(f"Closing the envs then raised {message_of(second)}")
             raise
 
-    def _set_up(self) -> Setup:
-        config, instances, findings = self._config, self._instances, list[Finding]()
+    def _set_up(self, config: WorkerConfig) -> Setup:
+        instances, findings = self._instances, list[Finding]()
         held = [] if instances.is_borrowed else references.reachable(config.env)
         layout, view = describe(instances.first), instances.view
         with self._draws.using(Stream(0)), self._draws.guarding_seeds():
@@ -122,9 +129,18 @@ class Runner:
         return {"path": "fast", "path_reason": None}
 
     def _run(self, setup: Setup, job: Job, on_episode: OnEpisode, cleanup: ExitStack) -> Outcome:
-        config, instances, layout, envs, cap = self._config, self._instances, setup.layout, setup.envs, setup.cap(job)
+        config, instances, layout, envs, cap = setup.config, self._instances, setup.layout, setup.envs, setup.cap(job)
+        if job.repeats is not None and job.replay is None and job.repeats["env"] != layout.description:
+            raise EvaluationError(
+                f"That result is from the env {job.repeats['env']}, and this evaluator's is {layout.description}. "
+                "Confirm it with an evaluator of its own env, or score it here with evaluate(run.snapshot(result))."
+            )
         loading = cleanup.enter_context(setup.agent.playing(job.contents.policy, job.settings.exploration_type))
-        match = self._freeze(setup, job)
+        try:
+            match = self._freeze(setup, job)
+        except Exception as error:
+            vars(error)[BLAMES_STATISTICS] = True
+            raise
         size, rows_run_apart = envs.batch_size(job.settings.batch_size)
         probes, checks = inputs.probes(layout, match.applied), [check() for check in CHECKS]
         steps = Transitions() if config.keeps_steps else None

@@ -15,6 +15,7 @@ from rleval_nb.engine.requests import Request
 from rleval_nb.errors import Cancelled
 from rleval_nb.records import Evaluation, Failure, Notice, Status
 from rleval_nb.rollout.job import Outcome, Settings
+from rleval_nb.workers.progress import Progress
 from tests.helpers import PATIENCE
 from tests.synthetic import evaluation_of, journal_of
 
@@ -53,6 +54,9 @@ class HeldWorker:
         on_episode(0, 1.5, 2)
         return Outcome({}, {}, [], [])
 
+    def progress(self):
+        return Progress(0)
+
     def close(self):
         self.closed.set()
 
@@ -82,7 +86,8 @@ def bench():
     bench = Bench()
     yield bench
     bench.worker.opened.set()
-    assert bench.engine.shutdown(PATIENCE)
+    bench.engine.stop()
+    assert bench.engine.join(PATIENCE)
 
 
 class Requests(RuleBasedStateMachine):
@@ -113,7 +118,7 @@ class Requests(RuleBasedStateMachine):
             for future in futures:
                 future.cancel()
         else:
-            engine.cancel() if how == "all" else engine.shutdown(0)
+            engine.cancel() if how == "all" else engine.stop()
         assert all(future.done() or future.running() for future in futures)
 
     @rule()
@@ -125,7 +130,8 @@ class Requests(RuleBasedStateMachine):
             return
         bench, results, failures, unread, warned = self.bench, [], [], [], 0
         bench.drain()
-        assert bench.engine.shutdown(PATIENCE)
+        bench.engine.stop()
+        assert bench.engine.join(PATIENCE)
         for step, (future, origin, fails) in enumerate(self.accepted):
             assert future.done()
             if future.cancelled():  # only the latest policy replaces, and never a click or a call

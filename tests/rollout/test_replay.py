@@ -13,7 +13,7 @@ from torchrl.envs import GymEnv, ParallelEnv, SerialEnv
 
 from rleval_nb import EvaluationError
 from rleval_nb.rollout import video
-from rleval_nb.run.journal import Journal
+from rleval_nb.run.reader import Reader
 from tests.conftest import need, unavailable
 from tests.helpers import Countdown, Native, Painted, gaussian_actor, linear, on_path, transformed
 
@@ -55,7 +55,7 @@ def test_evaluations_render_nothing_and_replays_are_stored(evaluator_for, tmp_pa
     replay = evaluator.replay(result, 1)
     evaluator.evaluate()
     assert Painted.renders == 4
-    assert Journal.for_reading(tmp_path).history.recordings[result.id, 1].video == replay.video
+    assert Reader(tmp_path).history.recordings[result.id, 1].video == replay.video
 
 
 def test_a_long_episode_skips_frames_to_stay_under_the_cap(evaluator_for, monkeypatch):

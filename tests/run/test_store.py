@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 from rleval_nb import EvaluationError, Evaluator, compare, load_run
-from rleval_nb.run.journal import Journal
+from rleval_nb.run.reader import Reader
 from rleval_nb.run.store import Store
 from tests.helpers import Countdown, gaussian_actor, lengths, linear, normalised_pendulum, trained
 from tests.synthetic import SAMPLE
@@ -202,12 +202,11 @@ def test_different_settings_are_recorded_and_never_paired(stored, tmp_path):
 def test_a_second_writer_is_refused_until_the_first_shuts_down(stored, tmp_path):
     code = """
         import sys
-        from pathlib import Path
         from rleval_nb import load_run
-        from rleval_nb.run.journal import Journal
+        from tests.synthetic import journal_of
         print(len(load_run(sys.argv[1]).results))
         try:
-            Journal.for_writing(Path(sys.argv[1]), "other", {}, keep_best=3, mute=frozenset())
+            journal_of("other", sys.argv[1])
         except RuntimeError as error:
             print(error)
     """
@@ -349,7 +348,7 @@ def test_the_stored_sample_of_format_1_opens_whole_and_continues(evaluator_for, 
     (normalizer,) = first.normalizers
     assert (normalizer.key, normalizer.count, normalizer.feature_names) == ("observation", 3, ("step", "seed", "one"))
     assert normalizer.loc == pytest.approx([1, 0, 1]) and normalizer.scale[0] == pytest.approx((2 / 3) ** 0.5)
-    history = Journal.for_reading(tmp_path / "run").history
+    history = Reader(tmp_path / "run").history
     assert (history.pinned, history.baseline.id) == ({first.id}, first.id)
     assert history.recordings[best.id, 1].rewards.tolist() == [3, 3, 3]
     run.snapshot(best).load_into(policy := linear(), env := normalised_pendulum())

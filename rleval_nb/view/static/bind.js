@@ -77,7 +77,7 @@ const FILLERS = {
     }));
   },
   matrix(bind, rows) {
-    const byStep = new Map((segmentsOf(pointsOf(rows, bind.path)).at(-1) ?? []).map((point) => [point.x, point]));
+    const byStep = new Map(pointsOf(rows, bind.path).map((point) => [point.x, point]));
     const largest = (point) => (point.largest ??= Math.max(...point.y.map(Math.abs)));
     const points = thin([...byStep.values()], MAX_COLUMNS, largest);
     // At least one scale either way, so that a tiny drift looks tiny.
@@ -107,17 +107,10 @@ function inView(rows, range) {
 }
 
 export function bindTraces(figure, store, context) {
-  const curve = store?.curve ?? [];
-  const current = curve.at(-1)?.segment;
-  const rows = inView(curve, context.range);
-  const choices = {
-    current: () => rows.filter((row) => row.segment === current),
-    earlier: () => rows.filter((row) => row.segment !== current),
-    best: () => [store.byId.get(store.run.best)].filter(Boolean),
-  };
+  const chosen = (rows = "curve") => (rows === "best" ? [store.byId.get(store.run.best)].filter(Boolean) : inView(store.places[rows], context.range));
   return figure.traces.flatMap(({ bind, ...style }) => {
     if (!bind) return [style];
-    const filled = FILLERS[bind.kind](bind, choices[bind.rows]?.() ?? rows, context, style);
+    const filled = FILLERS[bind.kind](bind, chosen(bind.rows), context, style);
     return filled.filter((data) => data.x?.length || data.y?.length).map((data) => ({ ...structuredClone(style), ...data }));
   });
 }

@@ -6,7 +6,7 @@ import { normalizerViews } from "./normalizers.js";
 import { Plots } from "./plot.js";
 
 const TABS = { overview: "Overview", episodes: "Episodes", normalizers: "Normalisers" };
-const STATES = { idle: "Idle", evaluating: "Evaluating", confirming: "Confirming", replaying: "Replaying", following: "Stored run", ended: "View only" };
+const STATES = { idle: "Idle", evaluating: "Evaluating", confirming: "Confirming", replaying: "Replaying", hanging: "Hanging", following: "Stored run", ended: "View only" };
 
 function message(kind, label, text, { traceback, span } = {}) {
   const [words, code] = text.split(/(?=\[[a-z0-9-]+\]$)/);
@@ -35,7 +35,7 @@ function messagesView(store, commands) {
 
   function update() {
     const { run, failures, ui } = store;
-    const notices = [...store.status.notices, commands.lastError].filter(Boolean);
+    const notices = [...store.status.notices, ...run.dropped.map((text) => ({ message: text })), commands.lastError].filter(Boolean);
     refill(trouble, [run.failures, notices], () => [notices.map((each) => message("warning", "Warning", each.message, each)), failures.slice(-1).map(failure)]);
     older.update(failures.slice(0, -1).reverse(), failure, run.failures - 1);
     const own = (kind) => (store.selected?.about[kind] ?? []).map((text) => [text]);
@@ -52,6 +52,8 @@ function messagesView(store, commands) {
 function headerView(store, commands) {
   const name = h("h2");
   const state = h("span", { class: "rl-state", role: "status" });
+  const missed = h("span", { class: "rl-muted rl-missed", title: "Skipped or replaced by the busy policy, or dropped at an ending" });
+  const tags = h("div", { class: "rl-tags" });
   const bar = h("progress", { max: 1, value: 0, "aria-label": "Episodes finished" });
   const tiles = h("div", { class: "rl-tiles" });
   const buttons = [
@@ -73,6 +75,8 @@ function headerView(store, commands) {
     state.dataset.state = status.state;
     const counts = progress ? ` ${progress.done} / ${progress.total} episodes` : "";
     state.textContent = STATES[status.state] + counts + (status.queued ? `, ${status.queued} waiting` : "");
+    missed.textContent = status.missed.join(", ");
+    refill(tags, run.tags, () => run.tags.map(([label, value]) => h("span", {}, h("span", { class: "rl-muted" }, label), " ", value)));
     bar.value = progress ? progress.done / progress.total : 0;
     for (const { command, label, isEnabled, element } of buttons) {
       const waits = commands.isUnanswered(command) || (command === "evaluate" && status.clickWaits);
@@ -86,7 +90,7 @@ function headerView(store, commands) {
   }
 
   const actions = h("span", { class: "rl-actions" }, buttons.map((button) => button.element));
-  return { element: h("div", {}, h("header", { class: "rl-header" }, name, state, actions), bar, tiles), update };
+  return { element: h("div", {}, h("header", { class: "rl-header" }, name, state, missed, actions), tags, bar, tiles), update };
 }
 
 function tabsView(store) {

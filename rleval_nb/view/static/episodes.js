@@ -5,6 +5,7 @@ import { episodesOf } from "./store.js";
 
 const COLUMNS = { episode: "Episode", seed: "Seed", return: "Return", length: "Length", ending: "Ended", success: "Success" };
 const TEXT_COLUMNS = ["ending", "success"];
+const PLACES = { earlier: "from an earlier attempt", aside: "a snapshot scored again" };
 
 function chooser(store, row, commands) {
   const position = store.rows.indexOf(row);
@@ -18,6 +19,7 @@ function chooser(store, row, commands) {
     go("Next evaluation", store.rows[position + 1], "›"),
     h("h3", {}, row.confirms == null ? `#${row.id}` : `#${row.id}, confirming #${row.confirms},`, ` at ${store.run.axis} ${formatNumber(row.step)}`),
     h("span", { class: "rl-muted" }, `mean ${mean}`, row.returns.length > 1 && ` (95%: ${low} to ${high})`),
+    row.confirms == null && row.place in PLACES && h("span", { class: "rl-state" }, PLACES[row.place]),
     h(
       "span",
       { class: "rl-actions" },
@@ -26,6 +28,13 @@ function chooser(store, row, commands) {
       commands && row.confirms == null && h("button", { "data-key": "baseline", onclick: pin }, isBaseline ? "Unpin baseline" : "Pin as baseline"),
     ),
   ];
+}
+
+function thinnedNote(store, row) {
+  const nearest = store.nearestKept(row);
+  const onclick = () => store.choose({ selected: nearest.id, episode: null });
+  const offer = nearest && h("button", { class: "rl-link", "data-key": "nearest", onclick }, `Go to the nearest that is kept: #${nearest.id} at ${store.run.axis} ${formatNumber(nearest.step)}`);
+  return h("p", { class: "rl-message rl-note" }, h("b", {}, "No replays"), " This snapshot was thinned out. A higher keep_mb keeps more. ", offer);
 }
 
 function episodeTable(store, row, play, canPlay) {
@@ -92,6 +101,7 @@ function replayView(store, plots) {
 
 export function episodesView(store, plots, commands) {
   const head = h("div", { class: "rl-row" });
+  const thinned = h("div");
   const table = h("div", { class: "rl-scroll" });
   const pair = h("div", { class: "rl-grid rl-episodes" });
   const stored = h("div", { class: "rl-row" });
@@ -109,9 +119,12 @@ export function episodesView(store, plots, commands) {
   function update() {
     const row = store.selected;
     if (!row) return;
-    const canPlay = (episode) => store.status.canEvaluate || store.replays.has(`${row.id}/${episode}`);
-    refill(head, [row.id, store.ui.selected, row === store.rows.at(-1), store.run.best, store.run.baseline], () => chooser(store, row, commands));
-    refill(table, [row.id, store.ui.sort, store.ui.episode, store.replays.size, store.status.canEvaluate], () =>
+    const canMake = store.status.canEvaluate && store.isKept(row);
+    const canPlay = (episode) => canMake || store.replays.has(`${row.id}/${episode}`);
+    refill(head, [row.id, row.place, store.ui.selected, row === store.rows.at(-1), store.run.best, store.run.baseline], () => chooser(store, row, commands));
+    const isThinned = store.status.canEvaluate && !canMake;
+    refill(thinned, isThinned && [row.id, store.run.kept], () => isThinned && thinnedNote(store, row));
+    refill(table, [row.id, store.ui.sort, store.ui.episode, store.replays.size, canMake], () =>
       episodeTable(store, row, (episode) => play(row, episode), canPlay),
     );
     arrange(pair, [table, plots.element("distribution", { context: { row }, version: row.id })]);
@@ -126,5 +139,5 @@ export function episodesView(store, plots, commands) {
   }
 
   const how = h("details", { class: "rl-fold" }, h("summary", {}, "How it was measured"), details);
-  return { element: h("div", {}, head, pair, replay.element, stored, how), update };
+  return { element: h("div", {}, head, thinned, pair, replay.element, stored, how), update };
 }

@@ -12,11 +12,11 @@ function csvText(text) {
 }
 
 function episodesCsv(stores) {
-  const lines = ["run,run_number,evaluation,step,confirms,episode,seed,return,length,ended,success"];
+  const lines = ["run,run_number,evaluation,step,confirms,episode,seed,return,length,ended,success,on_curve"];
   stores.forEach((store, index) => {
     const name = csvText(store.run.name);
     for (const row of store.rows) {
-      for (const each of episodesOf(row)) lines.push([name, index + 1, row.id, row.step, row.confirms, ...Object.values(each)].join(","));
+      for (const each of episodesOf(row)) lines.push([name, index + 1, row.id, row.step, row.confirms, ...Object.values(each), row.place === "curve"].join(","));
     }
   });
   return new Blob([lines.join("\r\n"), "\r\n"], { type: "text/csv" });

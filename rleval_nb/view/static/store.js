@@ -3,7 +3,7 @@
 export class Store {
   constructor() {
     this.listeners = new Set();
-    this.status = { state: "idle", notices: [], received: [] };
+    this.status = { state: "idle", notices: [], missed: [], received: [] };
     this.ui = { tab: "overview", selected: null, episode: null, features: {}, sort: ["episode", 1], zoom: {} };
     this.replays = new Map();
     this.dataVersion = 0;
@@ -12,7 +12,8 @@ export class Store {
 
   clear() {
     this.rows = [];
-    this.curve = [];
+    this.places = { curve: [], earlier: [], aside: [] };
+    this.curve = this.places.curve;
     this.byId = new Map();
     this.failures = [];
   }
@@ -23,8 +24,9 @@ export class Store {
       row.about ??= this.rows.at(-1)?.about;
       this.rows.push(row);
       this.byId.set(row.id, row);
-      if (row.confirms == null) this.curve.push(row);
+      if (row.confirms == null) this.places[row.place].push(row);
     }
+    if (update.reset) this.curve.sort((a, b) => a.step - b.step);
     this.failures = [...this.failures, ...(update.failures ?? [])].slice(-20);
     for (const replay of update.replays ?? []) this.addReplay(replay);
     for (const name of ["run", "figures", "normalizers", "palette", "status"]) this[name] = update[name] ?? this[name];
@@ -38,6 +40,17 @@ export class Store {
 
   get selected() {
     return this.byId.get(this.ui.selected) ?? this.curve.at(-1);
+  }
+
+  isKept(row) {
+    return this.run.kept.includes(row.confirms ?? row.id);
+  }
+
+  // By step, and from the same place if any of those is kept.
+  nearestKept(row) {
+    const distance = (other) => Math.abs(other.step - row.step);
+    const kept = this.run.kept.map((id) => this.byId.get(id)).filter(Boolean);
+    return kept.sort((a, b) => (a.place !== row.place) - (b.place !== row.place) || distance(a) - distance(b))[0];
   }
 
   choose(changes) {

@@ -1,0 +1,77 @@
+"""Which results tell the story of training, once it has been resumed or restarted."""
+
+from bisect import bisect_left
+from operator import attrgetter
+from typing import Literal
+
+from rleval_nb.records import Evaluation
+
+Place = Literal["curve", "earlier", "aside"]
+_STEP = attrgetter("step")
+
+
+class Curve:
+    """Give it each result in order, confirmations aside. ``results`` is by step, and is only appended to or swapped."""
+
+    def __init__(self) -> None:
+        self.results: list[Evaluation] = []
+        self.version = 0  # changes whenever it does more than grow at its end
+        self.is_reopened = False  # whether a new evaluator has begun since the last result of training
+        self._ids: set[int] = set()
+        self._interrupted: list[Evaluation] = []
+
+    @property
+    def final(self) -> Evaluation | None:
+        return next(reversed(self.results), None)
+
+    def place(self, evaluation: Evaluation) -> Place:
+        if evaluation.id in self._ids:
+            return "curve"
+        return "aside" if evaluation.aside or evaluation.confirms is not None else "earlier"
+
+    def _before(self, new: Evaluation, results: list[Evaluation]) -> list[Evaluation]:
+        """Those of ``results`` that lead up to ``new``. The same list, if all of them do."""
+        if not results or results[-1].aside or results[-1].settings != new.settings:
+            return []
+        back, last = new.step if new.back_to is None else min(new.step, new.back_to), results[-1].step
+        if back < last or (self.is_reopened and new.step == last):
+            return results[: bisect_left(results, back, key=_STEP)]
+        return results
+
+    def is_broken_by(self, new: Evaluation) -> bool:
+        """Whether ``new`` begins another attempt."""
+        final = self.final
+        return not (new.aside or final is None or final.aside or self._before(new, self.results) is self.results)
+
+    def add(self, new: Evaluation) -> None:
+        if new.aside:
+            return self._add_aside(new)
+        before = self._before(new, self.results)
+        if not new.counted:
+            if any(each.step and not each.counted for each in self._before(new, self._interrupted)):
+                before = self._before(new, self._interrupted)
+            self._interrupted = []
+        elif before is not self.results and self.final and not self.final.counted:
+            self._interrupted = self.results  # only the next real step shows whether training resumed or restarted
+        self.is_reopened = False
+        self._set(before, new)
+
+    def _add_aside(self, new: Evaluation) -> None:
+        """A run that scores nothing but snapshots has no other curve, so the first of each step stands in for one."""
+        results = self.results
+        if results and not results[-1].aside:
+            return
+        if not results or results[-1].settings != new.settings:
+            self._set([], new)
+        elif (index := bisect_left(results, new.step, key=_STEP)) == len(results):
+            self._set(results, new)
+        elif results[index].step != new.step:
+            self._set([*results[:index], new, *results[index:-1]], results[-1])
+
+    def _set(self, before: list[Evaluation], last: Evaluation) -> None:
+        if before is self.results or not (before or self.results):
+            self._ids.add(last.id)
+            self.results.append(last)
+        else:
+            self._ids, self.results = {last.id, *(each.id for each in before)}, [*before, last]
+            self.version += 1

@@ -1,0 +1,99 @@
+"""Opens a run for writing, in the place of any earlier evaluator of this process."""
+
+import os
+import platform
+import threading
+import time
+import weakref
+from collections.abc import Iterator, Mapping, Set
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from rleval_nb import threads
+from rleval_nb.records import Opening, Takeover
+from rleval_nb.run import files
+from rleval_nb.run.store import Store
+from rleval_nb.run.writer import Writer
+
+_LIBRARIES = ("rleval-nb", "torch", "torchrl", "tensordict", "gymnasium", "numpy", "mujoco")
+
+_writers: "weakref.WeakSet[Writer]" = weakref.WeakSet()
+_one_at_a_time = threading.Lock()
+
+
+def _after_fork() -> None:
+    global _one_at_a_time
+    _one_at_a_time = threading.Lock()
+    for writer in _writers:
+        writer.leave_to_parent()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+@cache
+def _versions() -> dict[str, str]:
+    found = {name: next(iter(metadata.distributions(name=name)), None) for name in _LIBRARIES}
+    return {"python": platform.python_version(), **{name: d.version for name, d in found.items() if d}}
+
+
+def _rivals(new: Writer) -> list[Writer]:
+    """Those with this path, and any whose folder has been moved to it."""
+    others = [(each, each.store) for each in _writers.copy() if each is not new]
+    return [
+        each
+        for each, store in others
+        if new.folder and store and (store.folder == new.folder or store.locks(new.folder))
+    ]
+
+
+def _ask_to_finish(rival: Writer, folder: Path) -> None:
+    store = rival.store
+    if store is not None and store.folder == folder and not store.exists:  # the user has removed it, to start afresh
+        threads.run_whole(lambda: rival.detach(f"a newer evaluator has taken over {folder}"))
+    rival.publish(Takeover())
+
+
+@contextmanager
+def opened(
+    folder: str | os.PathLike[str] | None, settings: Mapping[str, object], mute: Set[str] = frozenset(), **given: Any
+) -> Iterator[Writer]:
+    """Gives the writer, and lets go of the folder again if the block or an interrupt raises.
+
+    ``given`` has fields of ``Opening``. Those that are None stay as the stored run has them.
+    """
+    store = None if folder is None else Store(Path(folder))
+    writer, is_abandoned = Writer(store, mute), False
+    own = {name: value for name, value in given.items() if value is not None}
+
+    def begin() -> None:
+        with _one_at_a_time:
+            if is_abandoned:
+                return
+            for rival in _rivals(writer):
+                rival.detach(f"a newer evaluator has taken over {writer.folder}")
+            _writers.add(writer)
+            last = writer.open() or Opening(store.folder.name if store else "run", {}, {})
+            now = replace(last, settings=settings, versions=_versions(), time=time.time(), token=files.new_token())
+            writer.begin(replace(now, is_named=last.is_named or "name" in own, **own))
+
+    def abandon() -> None:
+        with _one_at_a_time:
+            writer.detach("its evaluator was not created")
+
+    for rival in _rivals(writer):
+        _ask_to_finish(rival, writer.folder or Path())
+    try:
+        if store is not None:
+            weakref.finalize(writer, store.unlock).atexit = False
+        threads.run_whole(begin)
+        yield writer
+    except BaseException:
+        is_abandoned = True
+        threads.run_whole(abandon)
+        raise
