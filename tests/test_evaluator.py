@@ -355,7 +355,7 @@ def test_a_dropped_evaluator_is_collected_with_its_thread():
 
 
 def test_no_weights_are_retained_beyond_the_kept_snapshots(evaluator_for):
-    evaluator = evaluator_for(Countdown, linear(), num_trajectories=1, keep_best=2)
+    evaluator = evaluator_for(Countdown, linear(), num_trajectories=1, keep_best=2, keep_mb=0)
     for bias in (5, 1, 4, 2, 3, 0):
         evaluator.evaluate(linear(bias=1000.5 + bias).state_dict())
     gc.collect()

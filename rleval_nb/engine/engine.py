@@ -19,8 +19,9 @@ from rleval_nb.engine.backlog import MAX_WAITING, Admission, Backlog, Origin, Ti
 from rleval_nb.engine.python_warnings import warnings_as_notes
 from rleval_nb.engine.requests import Replay, Request, Score, T
 from rleval_nb.engine.scoring import Scorer
-from rleval_nb.errors import Cancelled, EvaluationError, message_of, traceback_of
-from rleval_nb.records import Evaluation, Failure, Finding, Notice, Status
+from rleval_nb.engine.serving import Server
+from rleval_nb.errors import EvaluationError
+from rleval_nb.records import Evaluation, Finding, Status
 from rleval_nb.run.writer import Writer
 from rleval_nb.workers.backends import Worker
 from rleval_nb.workers.progress import place_of
@@ -286,6 +287,7 @@ class Engine:
 
     def _work(self) -> None:
         shift = _Shift(threading.current_thread(), worker := self._make_worker())
+        server = Server(worker, self.journal, self._scorer, self._changed, self.unread, self._publish_status)
         with suppress(Exception), warnings_as_notes():  # the first job tries again, and fails with the cause
             worker.start()
 
@@ -299,65 +301,12 @@ class Engine:
         try:
             with watchdog.watching(progress, partial(self._look, shift)):
                 for shift.ticket in iter(self._next, None):
-                    self._serve(shift.ticket, worker)
+                    server.serve(shift.ticket)
                     shift.ticket = None
                     self._settle()
         finally:
             with self.journal.reporting("Closing the evaluation's envs"), warnings_as_notes():
                 worker.close()
-
-    def _conclude(self, ticket: Ticket, request: Request[object], worker: Worker) -> object:
-        def on_episode(_index: int, total: float, length: int) -> None:
-            ticket.episodes.append((total, length))
-            self._publish_status()
-
-        start = time.perf_counter()
-        with warnings_as_notes() as notes:
-            job = request.job(self.journal.history)
-            outcome = worker.run(job, on_episode, lambda: ticket.request is None)
-        outcome.findings += notes
-        outcome.seconds, outcome.provenance["request"] = time.perf_counter() - start, ticket.origin
-        return request.conclude(job, outcome, self._scorer, self.journal)
-
-    def _commit(self, ticket: Ticket) -> bool:
-        """Whether the request was not cancelled. From now on it cannot be."""
-        with self._changed:
-            future = ticket.future
-            return future.running() or (not future.done() and future.set_running_or_notify_cancel())
-
-    def _serve(self, ticket: Ticket, worker: Worker) -> None:
-        if (request := ticket.request) is None:  # cancelled just now
-            return
-        try:
-            conclusion = self._conclude(ticket, request, worker)
-            if self._commit(ticket):
-                self._resolve(ticket, Future.set_result, request.publish(conclusion, self.journal))
-        except BaseException as error:
-            if not (isinstance(error, Cancelled) and ticket.request is None) and self._commit(ticket):
-                self._resolve(ticket, Future.set_exception, self._fail(ticket, request, error))
-
-    def _resolve(self, ticket: Ticket, set_on: Callable[[Future[Any], Any], None], value: object) -> None:
-        with self._changed:  # so that whoever sees it done also sees that it is no longer pending
-            if not ticket.future.done():
-                if ticket.origin == "trigger" and isinstance(value, Evaluation):
-                    self.unread.append(value.summary())
-                set_on(ticket.future, value)
-
-    def _fail(self, ticket: Ticket, request: Request[object], error: BaseException) -> EvaluationError:
-        """Records a failure, and gives the error for its future. A replay has no number to lose."""
-        is_replay = isinstance(request, Replay)
-        text = f"The {request.noun} at step {request.step:,} failed: {message_of(error)}"
-        with self.journal.reporting("Recording a failure"):  # whatever happens, the future gets its error
-            request.failed(error)
-            if not is_replay:
-                self.journal.add(Failure(request.step, message_of(error), traceback_of(error), time.time()))
-            if not is_replay and ticket.origin != "call":
-                self.journal.publish(Notice(Finding("evaluation-failed", f"{text} (see run.failures)")))
-        if isinstance(error, EvaluationError):
-            return error
-        explained = EvaluationError(text)
-        explained.__cause__ = error
-        return explained
 
 
 def _settle_if_alive(reference: "weakref.ref[Engine]", _future: Future[Any]) -> None:

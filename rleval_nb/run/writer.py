@@ -162,7 +162,7 @@ class Writer(Journal):
             self._record(summary := evaluation.summary())
             if (thinned := self.snapshots.thin()).discarded:
                 self._record(thinned)
-        self._announce(summary, thinned)
+        self._announce(summary)
         return evaluation
 
     def pin(self, evaluation: Evaluation) -> None:

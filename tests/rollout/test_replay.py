@@ -85,7 +85,7 @@ def test_an_env_that_cannot_render_says_so(evaluator_for, env):
 
 
 def test_a_snapshot_that_was_not_kept_a_wrong_index_and_a_missing_extra(evaluator_for, monkeypatch):
-    evaluator = evaluator_for(Painted, linear(), num_trajectories=2, keep_best=0)
+    evaluator = evaluator_for(Painted, linear(), num_trajectories=2, keep_best=0, keep_mb=0)
     first, second = evaluator.evaluate(), evaluator.evaluate()
     with pytest.raises(EvaluationError, match="was not kept"):
         evaluator.replay(first, 0)

@@ -4,14 +4,10 @@ import errno
 import json
 import os
 import random
-import shutil
 import signal
 import sqlite3
 import subprocess
-import sys
-import textwrap
 from contextlib import closing
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,37 +15,12 @@ import torch
 from torch import nn
 
 from rleval_nb import EvaluationError, Evaluator, compare, load_run
-from rleval_nb.run.reader import Reader
+from rleval_nb.run import files
 from rleval_nb.run.store import Store
 from tests.helpers import Countdown, gaussian_actor, lengths, linear, normalised_pendulum, trained
+from tests.programs import output_of, python
+from tests.run.folders import contents, score
 from tests.synthetic import SAMPLE
-
-
-def python(code, *arguments, **options):
-    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=Path(__file__).parents[2], **options)
-
-
-def output_of(code, *arguments):
-    with python(code, *arguments) as process:
-        output = process.stdout.read()
-    assert process.returncode == 0
-    return output
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-@pytest.fixture
-def stored(evaluator_for, tmp_path):
-    return lambda **options: evaluator_for(
-        Countdown, linear(), **{"num_trajectories": 3, "run_dir": tmp_path, **options}
-    )
-
-
-def score(evaluator, *biases, first_step=1):
-    return [evaluator.evaluate(linear(bias=bias), step) for step, bias in enumerate(biases, first_step)]
 
 
 def test_a_result_is_stored_before_anyone_is_told(stored, tmp_path):
@@ -66,7 +37,7 @@ def test_a_result_is_stored_before_anyone_is_told(stored, tmp_path):
 
 @pytest.mark.parametrize("on_disk", [False, True])
 def test_the_best_three_the_latest_and_the_pinned_are_kept(stored, tmp_path, on_disk):
-    evaluator = stored(run_dir=tmp_path if on_disk else None)
+    evaluator = stored(run_dir=tmp_path if on_disk else None, keep_mb=0)
     results = score(evaluator, 0)
     evaluator.run.pin(results[0])
     results += score(evaluator, 7, 1, 7, 8, 7, 2, first_step=2)
@@ -236,7 +207,7 @@ def test_a_full_disk_warns_once_keeps_the_results_and_catches_up(stored, tmp_pat
     evaluator = stored()
     score(evaluator, 1)
     with monkeypatch.context() as patch:
-        patch.setattr(Store, "append", full), patch.setattr(Store, "write_snapshot", full)
+        patch.setattr(Store, "write", full), patch.setattr(files, "drafting", full)
         with pytest.warns(RuntimeWarning, match="No space left.*kept in memory") as caught:
             score(evaluator, 9, 2, first_step=2)
     assert len(caught) == 1 and len(evaluator.run.results) == 3 and len(load_run(tmp_path).results) == 1
@@ -290,7 +261,7 @@ def sql(statement):
         (sql("CREATE TRIGGER t AFTER INSERT ON events BEGIN DELETE FROM events; END"), "damaged"),
         (lambda path: path.write_text("some notes\n" * 100), "foreign"),
         (sql("PRAGMA application_id = 0"), "foreign"),
-        (sql("PRAGMA user_version = 2"), "newer format 2.*Upgrade"),
+        (sql("PRAGMA user_version = 3"), "newer format 3.*Upgrade"),
     ],
 )
 def test_a_bad_store_says_which_and_is_left_untouched(stored, tmp_path, spoil, message):
@@ -308,9 +279,10 @@ def test_a_bad_store_says_which_and_is_left_untouched(stored, tmp_path, spoil, m
 def test_a_snapshot_is_never_unpickled_and_no_link_is_followed(stored, tmp_path):
     folder, outside = tmp_path / "run", tmp_path / "outside.safetensors"
     first, second = score(stored(run_dir=folder), 1, 2)
-    torch.save(linear().state_dict(), folder / "snapshots" / "1.safetensors")
-    (folder / "snapshots" / "2.safetensors").rename(outside)
-    (folder / "snapshots" / "2.safetensors").symlink_to(outside)
+    one, two = sorted(folder.glob("snapshots/*"))
+    torch.save(linear().state_dict(), one)
+    two.rename(outside)
+    two.symlink_to(outside)
     with pytest.raises(RuntimeError, match="damaged"):
         load_run(folder).snapshot(first)
     with pytest.raises(RuntimeError, match="is a link"):
@@ -335,22 +307,3 @@ def test_reading_and_reporting_import_no_torch(tmp_path):
         print("torch" in sys.modules)
     """
     assert output_of(code, SAMPLE, tmp_path / "report.html") == "False\n"
-
-
-def test_the_stored_sample_of_format_1_opens_whole_and_continues(evaluator_for, tmp_path):
-    # It holds Countdown under constant actions 1, 3 and 2 at steps 10, 20 and 30, and one event of each other kind.
-    shutil.copytree(SAMPLE, tmp_path / "run")
-    run = load_run(tmp_path / "run")
-    first, best, last, confirmation = run.results
-    assert [result.returns.tolist() for result in (first, best, last)] == [[2, 3, 4], [6, 9, 12], [4, 6, 8]]
-    assert (run.name, run.best.step, run.latest.step, confirmation.confirms) == ("sample", 20, 30, best.id)
-    assert (first["eval/steps"], first["eval/success_rate"], run.failures[0].step) == (9, 2 / 3, 25)
-    (normalizer,) = first.normalizers
-    assert (normalizer.key, normalizer.count, normalizer.feature_names) == ("observation", 3, ("step", "seed", "one"))
-    assert normalizer.loc == pytest.approx([1, 0, 1]) and normalizer.scale[0] == pytest.approx((2 / 3) ** 0.5)
-    history = Reader(tmp_path / "run").history
-    assert (history.pinned, history.baseline.id) == ({first.id}, first.id)
-    assert history.recordings[best.id, 1].rewards.tolist() == [3, 3, 3]
-    run.snapshot(best).load_into(policy := linear(), env := normalised_pendulum())
-    assert policy.bias.item() == 3 and env.transform[0].loc["observation"].tolist() == [1, 0, 1]
-    assert evaluator_for(Countdown, linear(), run_dir=tmp_path / "run").evaluate().id == 5

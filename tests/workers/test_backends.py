@@ -25,6 +25,7 @@ from torchrl.modules import LSTMModule
 from torchrl.weight_update import MultiProcessWeightSyncScheme, NoWeightSyncScheme, SharedMemWeightSyncScheme
 
 from rleval_nb import EvaluationError, Evaluator
+from rleval_nb.engine import watchdog
 from tests.conftest import need, only_loopback, unavailable
 from tests.helpers import (
     PATIENCE,
@@ -145,6 +146,18 @@ class TestContract:
         result = evaluator.evaluate()
         assert result.returns.tolist() == lengths(5) and len(evaluator.run.results) == 4
         assert evaluator.replay(result, 4).rewards.tolist() == [1] * 6
+
+    def test_a_hang_is_reported_with_its_place(self, on, backend, board, monkeypatch):
+        evaluator = on(backend, partial(Remote, board.path), linear(), num_trajectories=4, mute=["stuck-thread"])
+        evaluator.evaluate()
+        monkeypatch.setattr(watchdog, "HANG_SECONDS", 4.0)
+        page = Page(evaluator)
+        evaluator.trigger_eval(linear(bias=HOLD))
+        with board.held_step()[1]:
+            (notice,) = page.wait_for(lambda state: state["status"]["notices"])
+            assert "in Remote.step (test_backends.py" in notice["message"] and "recv(1)" in notice["traceback"]
+            evaluator.cancel()
+            assert evaluator.evaluate().returns.tolist() == lengths(4)
 
     def test_normalisers_recurrence_and_sampling_give_the_same_bits(self, on, backend):
         core = LSTMModule(input_size=3, hidden_size=3, in_key="observation", out_key="observation_features")

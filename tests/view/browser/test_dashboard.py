@@ -281,3 +281,67 @@ def test_a_stored_run_follows_its_writer_without_torch_or_buttons(notebook, eval
     tab(dashboard, "Episodes")
     expect(button(dashboard, "Replay")).to_have_count(0)
     assert book.run(1) == "False"
+
+
+RESUMED = """
+    from rleval_nb import Evaluator
+    from rleval_nb.engine import watchdog
+    from tests.helpers import *
+
+    gate = Gate()
+    gate.opened.set()
+    evaluator = Evaluator(
+        gate.env, linear(), num_trajectories=5, name="resumed", tags={"algo": "<b>ppo", "seed": 1}, every=1000,
+        busy_policy="skip", keep_best=1, keep_mb=0, seed=2**62 + 1,
+        metrics_fn=lambda batch: {"effort": batch["action"].sum()},
+    )
+    for step, bias in enumerate((1, 2, 3, 6, 2), 1):
+        evaluator.evaluate(linear(bias=bias), step * 1000)
+    evaluator
+"""
+RESUMING = """
+    for step, bias in enumerate((3.5, 4, 4.5, 5), 3):
+        evaluator.evaluate(linear(bias=bias), step * 1000)
+    _ = evaluator.evaluate(evaluator.run.snapshot(evaluator.run.best))
+"""
+HANGING = """
+    gate.opened.clear()
+    watchdog.HANG_SECONDS = 1
+    for step in (7000, 8000, 9000):
+        evaluator.tick(step)
+"""
+
+
+def test_a_resumed_run_a_thinned_snapshot_and_a_hang(notebook):
+    book = notebook(RESUMED, RESUMING, HANGING, viewport={"width": 1280, "height": 2000})
+    book.run(0)
+    dashboard = book.dashboard(0)
+    wait_for_points(dashboard, "returns", "mean", 5)
+    book.run(1)
+    wait_for_points(dashboard, "returns", "snapshot scored again", 1)
+    assert trace(dashboard, "returns", "mean") == [4, 8, 14, 16, 18, 20]
+    assert trace(dashboard, "returns", "earlier attempts", "x") == [3000, 4000, 5000]
+    assert trace(dashboard, "metric: effort", "effort, earlier") == [60, 120, 40]
+    expect(dashboard.locator(".rl-tags > span")).to_have_text(["algo <b>ppo", "seed 1"])
+    expect(dashboard.locator(".rl-tile").filter(has_text="Best so far")).to_contain_text("from an earlier attempt")
+
+    book.run(2)
+    expect(dashboard.get_by_role("status")).to_contain_text("Hanging")
+    expect(dashboard.locator(".rl-missed")).to_have_text("2 requests skipped")
+    expect(dashboard.locator(".rl-warning")).to_contain_text("in Gated.step (helpers.py")
+    screenshot(dashboard, "resumed")
+    button(dashboard, "Cancel").click()
+    expect(dashboard.get_by_role("status")).to_have_text("Idle")
+
+    click_at(dashboard, "returns", 2000, 8)
+    expect(dashboard).to_contain_text("This snapshot was thinned out")
+    expect(button(dashboard, "Replay episode")).to_have_count(0)
+    expect(column(dashboard, 2)).to_have_text([str(2**62 + 1 + i) for i in range(5)])
+    book.command("apputils:change-theme", theme="JupyterLab Dark")
+    expect(book.page.locator("body")).to_have_attribute("data-jp-theme-light", "false")
+    expect(book.page.locator("#jupyterlab-splash")).to_have_count(0)
+    screenshot(dashboard, "thinned-dark")
+    button(dashboard, "nearest that is kept: #9 at training step 6,000").click()
+    expect(button(dashboard, "Replay episode")).to_have_count(5)
+    tab(dashboard, "Overview")
+    screenshot(dashboard, "resumed-dark")

@@ -34,6 +34,18 @@ def test_a_report_has_the_scores_first_and_the_dashboards_views(open_report, tmp
     expect(body).to_contain_text("#1 at training step 10")
 
 
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_a_resumed_runs_report_has_one_curve_and_says_what_is_missing(open_report, tmp_path, scheme):
+    run = load_run(SAMPLE.with_name("run_format_2"))
+    body = open_report(run.to_html(tmp_path / "report.html"), color_scheme=scheme).locator("body")
+    expect(body.locator(".rl-tile").first).to_contain_text("Final7.50")
+    expect(body).to_contain_text("2 requests skipped, 1 request replaced, 1 request dropped")
+    assert (trace(body, "returns", "mean"), trace(body, "returns", "earlier attempts")) == ([3, 7.5], [9, 6])
+    drawn = plot(body, "returns").evaluate("plot => plot.data.map(each => [each.name, each.x, each.y])")
+    assert drawn == [[each.name, list(each.x), list(each.y)] for each in run.figure("returns").data]
+    screenshot(body, f"report-resumed-{scheme}")
+
+
 def test_a_report_prints_within_the_page(open_report, tmp_path):
     page = open_report(run_of(learning_curve(12), features=5).to_html(tmp_path / "report.html"))
     page.emulate_media(media="print")

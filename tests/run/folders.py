@@ -1,0 +1,20 @@
+"""What the tests of stored runs share."""
+
+from tests.helpers import linear
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def score(evaluator, *biases, first_step=1):
+    return [evaluator.evaluate(linear(bias=bias), step) for step, bias in enumerate(biases, first_step)]
+
+
+def steps(run):
+    return [result.step for result in run.results]
+
+
+def bias_of(run, result):
+    run.snapshot(result).load_into(policy := linear())
+    return policy.bias.item()
