@@ -5,7 +5,7 @@ import inspect
 import traceback
 import warnings
 
-# An attribute of any error that came of statistics which do not fit the evaluation env.
+# An attribute of any error that came of statistics which do not fit the evaluation env: how their model ids begin.
 BLAMES_STATISTICS = "_rleval_blames_statistics"
 
 
@@ -16,7 +16,7 @@ class EvaluationError(RuntimeError):
 class WorkerError(EvaluationError):
     """An error from another process, which carries its traceback as text."""
 
-    def __init__(self, message: str, remote_traceback: str = "", blames_statistics: bool = False) -> None:
+    def __init__(self, message: str, remote_traceback: str = "", blames_statistics: str | None = None) -> None:
         super().__init__(message)
         vars(self)[BLAMES_STATISTICS] = blames_statistics
         if remote_traceback:
@@ -46,7 +46,7 @@ def traceback_of(error: BaseException) -> str:
 def warn_caller(text: str, category: type[Warning]) -> None:
     """Raises a warning at the user's own line."""
     level, frame = 1, inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("rleval_nb."):
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(("rleval_nb.", "contextlib")):
         level, frame = level + 1, frame.f_back
     warnings.warn(text, category, stacklevel=level)
 

@@ -108,8 +108,8 @@ class Score(Request[Evaluation]):
         return journal.add_evaluation(replace(draft, back_to=back_to), keepable)
 
     def failed(self, error: BaseException) -> None:
-        if isinstance(self.snapshot, Snapshot) and vars(error).get(BLAMES_STATISTICS):
-            self.sources.last_entries.did_not_fit(self.snapshot._contents)
+        if isinstance(self.snapshot, Snapshot) and (blamed := vars(error).get(BLAMES_STATISTICS)):
+            self.sources.last_entries.did_not_fit(self.snapshot._contents, blamed)
 
 
 @dataclass(frozen=True, kw_only=True)

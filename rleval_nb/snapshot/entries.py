@@ -94,5 +94,5 @@ class LastEntries:
     def did_fit(self, contents: Contents) -> None:
         self._fitting = self._fitting | _entries_of(contents)
 
-    def did_not_fit(self, contents: Contents) -> None:
-        self._unfit = self._unfit | _entries_of(contents)
+    def did_not_fit(self, contents: Contents, blamed: str) -> None:
+        self._unfit = self._unfit | {key: each for key, each in _entries_of(contents).items() if key.startswith(blamed)}

@@ -104,7 +104,7 @@ class Remote:
         except Cancelled:
             self._say("cancelled", is_last=True)
         except Exception as error:
-            blames_statistics = vars(error).get(BLAMES_STATISTICS, False)
+            blames_statistics = vars(error).get(BLAMES_STATISTICS)
             self._say("failed", message_of(error), traceback_of(error), blames_statistics, is_last=True)
 
 

@@ -118,7 +118,9 @@ class Runner:
         loaded = self._instances.freeze(Frozen(statistics, affines, contents.states, setup.rewards.taps))
         for model_id in contents.states.keys() - loaded - statistics.keys():
             known = ", ".join(f"'{layer.model_id}' ({layer.name})" for layer in setup.layout.layers) or "none"
-            raise EvaluationError(f"weights_dict names '{model_id}', which the evaluation env lacks. It has: {known}.")
+            text = f"weights_dict names '{model_id}', which the evaluation env lacks. It has: {known}."
+            vars(error := EvaluationError(text))[BLAMES_STATISTICS] = model_id
+            raise error
         return match
 
     def _path(self, setup: Setup) -> dict[str, object]:
@@ -139,7 +141,7 @@ class Runner:
         try:
             match = self._freeze(setup, job)
         except Exception as error:
-            vars(error)[BLAMES_STATISTICS] = True
+            vars(error).setdefault(BLAMES_STATISTICS, "env")
             raise
         size, rows_run_apart = envs.batch_size(job.settings.batch_size)
         probes, checks = inputs.probes(layout, match.applied), [check() for check in CHECKS]

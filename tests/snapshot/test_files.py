@@ -28,7 +28,7 @@ def test_tied_empty_and_half_precision_tensors_come_back(evaluator_for, tmp_path
         policy.register_buffer("none", torch.zeros(0, 2))
         policy.register_buffer("turned", (value * torch.arange(6.0)).reshape(2, 3).T)
         for dtype in (torch.bfloat16, torch.bool, torch.complex64):
-            policy.register_buffer(str(dtype)[6:], torch.tensor(value).to(dtype))
+            policy.register_buffer(str(dtype).replace(".", "_"), torch.tensor(value).to(dtype))
         return policy
 
     path = evaluator_for(Countdown, build(1)).snapshot().save(tmp_path / "odd")
