@@ -31,6 +31,12 @@ class Cancelled(BaseException):
     """Unwinds a cancelled rollout. Not an Exception, so that user code cannot swallow it."""
 
 
+def misfit(model_id: str, message: str) -> EvaluationError:
+    """For statistics that are to blame alone, so that the others of their request still hold."""
+    vars(error := EvaluationError(message))[BLAMES_STATISTICS] = model_id
+    return error
+
+
 def message_of(error: BaseException, *effects: BaseException) -> str:
     """Never raises, not even for an error whose text does, or that is among its own causes."""
     text, cause, seen = str(traceback.TracebackException(type(error), error, None)), error.__cause__, (*effects, error)

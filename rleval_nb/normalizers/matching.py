@@ -7,7 +7,7 @@ from operator import attrgetter
 import numpy as np
 
 from rleval_nb.adapters.weights import Weights
-from rleval_nb.errors import EvaluationError
+from rleval_nb.errors import EvaluationError, misfit
 from rleval_nb.normalizers.registry import kind_named
 from rleval_nb.normalizers.statistics import Statistics, pool_leading, read_env
 from rleval_nb.records import Finding, is_reward, key_label
@@ -46,9 +46,10 @@ def _from_module(slot: Statistics, siblings: list[Statistics], offers: list[Stat
     own, theirs = ([each for each in side if not is_reward(each.key)] for side in (siblings, offers))
     if len(own) == len(theirs) == 1:
         return theirs[0]
-    raise EvaluationError(
+    raise misfit(
+        slot.model_id,
         f"weights_dict['{slot.model_id}'] has no statistics for '{key_label(slot.key)}', only for "
-        f"{[key_label(offer.key) for offer in offers]}. Pass a normaliser with the same keys."
+        f"{[key_label(offer.key) for offer in offers]}. Pass a normaliser with the same keys.",
     )
 
 
@@ -57,9 +58,10 @@ def _from_state(slot: Statistics, state: Weights, training: Statistics | None, m
     if raw is None:
         if is_reward(slot.key):
             return None
-        raise EvaluationError(
+        raise misfit(
+            slot.model_id,
             f"weights_dict['{slot.model_id}'] holds no statistics for the {slot.label}. They are extra state, "
-            "which TensorDict.from_module leaves out. Pass the normaliser itself, or its state_dict()."
+            "which TensorDict.from_module leaves out. Pass the normaliser itself, or its state_dict().",
         )
     config = training.config if training and training.kind == slot.kind else slot.config
     if config is slot.config and config:
@@ -89,9 +91,10 @@ def _own(slot: Statistics, has_training: bool, unreached: str | None, match: Mat
 
 def _fitted(slot: Statistics, offer: Statistics) -> Statistics:
     if offer.count == 0:
-        raise EvaluationError(
+        raise misfit(
+            slot.model_id,
             f"The {offer.label} in {offer.source} has no statistics yet (its count is 0). Step the training env "
-            "first. A collector may step a clone of your env: then pass the collector as train_env."
+            "first. A collector may step a clone of your env: then pass the collector as train_env.",
         )
     offer = replace(offer, model_id=slot.model_id, key=slot.key, out_key=slot.out_key)
     if slot.raw and slot.count is not None:
@@ -99,9 +102,10 @@ def _fitted(slot: Statistics, offer: Statistics) -> Statistics:
         offer = pool_leading(offer, offer.affine.loc.ndim - len(shape))
         given = offer.affine.loc.shape
         if offer.count is not None and given != shape[len(shape) - len(given) :]:
-            raise EvaluationError(
+            raise misfit(
+                slot.model_id,
                 f"The statistics for the {slot.label} have shape {given} where {shape} is needed. "
-                "Give the evaluation env the same observations as the training env."
+                "Give the evaluation env the same observations as the training env.",
             )
     return offer
 
@@ -124,10 +128,11 @@ def _check_finite(statistics: Statistics) -> None:
     affine = statistics.affine.as_divisor()
     broken = ~(np.isfinite(affine.loc) & np.isfinite(affine.scale) & (affine.scale != 0))
     if features := np.flatnonzero(broken)[:5].tolist():
-        raise EvaluationError(
+        raise misfit(
+            statistics.model_id,
             f"The statistics of the {statistics.label} are not finite for feature {features}. "
             "Either training fed it a NaN, or it has too few samples, or a mean far above the spread caused "
-            "float32 cancellation: then normalise in float64, or subtract the offset first."
+            "float32 cancellation: then normalise in float64, or subtract the offset first.",
         )
 
 
@@ -156,9 +161,10 @@ def match_statistics(
     ids = {slot.model_id for slot in slots}
     for offer in addressed:
         if offer.model_id not in ids and not is_reward(offer.key):
-            raise EvaluationError(
+            raise misfit(
+                offer.model_id,
                 f"weights_dict['{offer.model_id}'] is a {offer.kind}, but the evaluation env has no normaliser "
-                f"there. Its normalisers are: {sorted(ids) or 'none; add the same one'}."
+                f"there. Its normalisers are: {sorted(ids) or 'none; add the same one'}.",
             )
     if unused:
         _refuse_unused(unused[0], slots)

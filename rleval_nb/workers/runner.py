@@ -17,7 +17,7 @@ from rleval_nb.envs.instances import Instances
 from rleval_nb.envs.layout import describe
 from rleval_nb.envs.registry import is_env, open_batch
 from rleval_nb.envs.rewards import plan_rewards
-from rleval_nb.errors import BLAMES_STATISTICS, Cancelled, EvaluationError, message_of
+from rleval_nb.errors import BLAMES_STATISTICS, Cancelled, EvaluationError, message_of, misfit
 from rleval_nb.normalizers.freezing import Frozen
 from rleval_nb.normalizers.matching import Match, match_statistics
 from rleval_nb.normalizers.statistics import by_model
@@ -118,9 +118,7 @@ class Runner:
         loaded = self._instances.freeze(Frozen(statistics, affines, contents.states, setup.rewards.taps))
         for model_id in contents.states.keys() - loaded - statistics.keys():
             known = ", ".join(f"'{layer.model_id}' ({layer.name})" for layer in setup.layout.layers) or "none"
-            text = f"weights_dict names '{model_id}', which the evaluation env lacks. It has: {known}."
-            vars(error := EvaluationError(text))[BLAMES_STATISTICS] = model_id
-            raise error
+            raise misfit(model_id, f"weights_dict names '{model_id}', which the evaluation env lacks. It has: {known}.")
         return match
 
     def _path(self, setup: Setup) -> dict[str, object]:

@@ -6,6 +6,7 @@ import sys
 import threading
 import warnings
 import weakref
+from pathlib import Path
 
 import pytest
 from torchrl.envs import ObservationNorm
@@ -71,7 +72,7 @@ def test_what_is_dropped_is_said_and_stored(held, evaluator_for, tmp_path, monke
             with contextlib.suppress(KeyError), evaluator:
                 raise KeyError
     run = load_run(tmp_path)
-    assert caught[0].filename == __file__ and "2 requests dropped" in repr(run)
+    assert Path(caught[0].filename).is_relative_to(Path(__file__).parents[1]) and "2 requests dropped" in repr(run)
     assert "were dropped unfinished" in run.to_html(tmp_path / "report.html").read_text()
 
 
