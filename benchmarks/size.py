@@ -33,7 +33,7 @@ def _pixels(folder: Path) -> list[float]:
     """The bytes that an evaluation adds to the database, and to memory in each half of the run."""
 
     def make_env() -> object:
-        return transformed(VecNormV2(["observation"]), env=_Pixels)
+        return transformed(VecNormV2(["pixels"]), env=_Pixels)
 
     policy, marks = nn.Sequential(nn.Flatten(-3), nn.Linear(int(np.prod(_SHAPE)), 1)), []
     with Evaluator(make_env, policy, train_env=trained(make_env()), run_dir=folder) as evaluator:

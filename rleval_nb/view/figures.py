@@ -71,16 +71,17 @@ def _with_earlier(*traces: Trace) -> list[Trace]:
 
 
 def _estimate(field: str, name: str, colour: str, dots: str | None = None) -> list[Trace]:
-    traces = []
+    traces, has_room = [], field == "return"  # a small plot's legend lists its curve alone
     for rows, shade, label in (("earlier", GREY, "earlier attempts"), ("curve", colour, name)):
         listed = {"showlegend": rows == "curve"}
         traces.append(band(shade, **listed, **_bound("band", field, rows=rows)))
         if dots is not None:
             marker = {"size": 4, "color": translucent(shade, 0.55)}
             traces.append(_markers("episode", marker, **listed, **_bound("dots", dots, rows=rows)))
-        traces.append(line(label, shade, **_bound("line", field, 0, rows=rows)))
+        traces.append(line(label, shade, showlegend=has_room or rows == "curve", **_bound("line", field, 0, rows=rows)))
     diamond = {"size": 8, "color": colour, "symbol": "diamond-open"}
-    traces.append(_markers("snapshot scored again", diamond, **_bound("line", field, 0, rows="aside")))
+    aside = _bound("line", field, 0, rows="aside")
+    traces.append(_markers("snapshot scored again", diamond, showlegend=has_room, **aside))
     if dots is not None:
         ring = {"size": 6, "color": ORANGE, "symbol": "circle-open"}
         traces.append(_markers("running", ring, **_bound("live", dots)))
@@ -89,8 +90,8 @@ def _estimate(field: str, name: str, colour: str, dots: str | None = None) -> li
 
 def _normalizer_figures(normalizer: Normalizer, axis: str) -> dict[str, Figure]:
     name, labels = normalizer_id(normalizer), [plain(label) for label in feature_labels(normalizer)]
-    path, is_few, stride = ("normalizers", name), len(labels) <= 64, -(-len(labels) // 16)
-    unit = "features" if normalizer.size > MAX_FEATURES else "feature"
+    unit, most_ticks = ("features", 4) if normalizer.size > MAX_FEATURES else ("feature", 16)  # a range is a long label
+    path, is_few, stride = ("normalizers", name), len(labels) <= 64, -(-len(labels) // most_ticks)
     ticks = {"tickvals": list(range(len(labels)))[::stride], "ticktext": labels[::stride], "showgrid": False}
     figure, from_zero = partial(_figure, section="normalizer", x=axis), {"rangemode": "tozero"}
 

@@ -17,9 +17,8 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
-
 from rleval_nb.rollout.job import Job
+from rleval_nb.workers import orders, parcels
 from rleval_nb.workers.remote import Message, Startup
 from rleval_nb.workers.schemes import Sender
 
@@ -44,11 +43,12 @@ class ProcessLink:
             )
         authkey = bytes(multiprocessing.current_process().authkey)
         path = [*sys.path, str(Path(__file__).parents[2])]
-        self.send(path, authkey, index, pickle.dumps(startup), schemes)
+        with contextlib.suppress(OSError):  # it needs the path before it can import ``orders``
+            self.connection.send((path, authkey, index, pickle.dumps(startup), schemes))
 
     def send(self, *message: object) -> None:
         with contextlib.suppress(OSError):  # reading reports its death
-            self.connection.send(message)
+            orders.send(self.connection, message)
 
     @property
     def is_alive(self) -> bool:
@@ -106,9 +106,9 @@ class ProcessTransport:
         if lost and self._sender is not None:
             self._sender.connect()
 
-    def pack(self, job: Job, links: list[ProcessLink]) -> bytes:
+    def pack(self, job: Job, links: list[ProcessLink]) -> object:
         if self._sender is None:
-            return cloudpickle.dumps(job)
+            return parcels.pack(job)
         return self._sender.send(job, lambda index: links[index].is_alive)
 
     def receive(self, links: Sequence[ProcessLink]) -> list[tuple[ProcessLink, Message]]:

@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from typing import Any
 
 _PR_SET_PDEATHSIG = 1
 
@@ -36,19 +37,21 @@ def main(descriptor: int, parent: int) -> None:
     connection = Connection(descriptor)
     sys.path[:], multiprocessing.current_process().authkey, index, startup, schemes = connection.recv()
 
-    from rleval_nb.workers.remote import Remote
+    from rleval_nb.workers import orders
+    from rleval_nb.workers.remote import Remote, connect_plainly
 
     remote = Remote(pickle.loads(startup), connection.send)
 
     def take_orders() -> None:
         with contextlib.suppress(EOFError, OSError):
-            for name, *arguments in iter(connection.recv, ("stop",)):
+            for name, *arguments in iter(lambda: orders.receive(connection), ("stop",)):
                 getattr(remote, name)(*arguments)
+                del arguments  # with its weights
         remote.stop()
 
-    def connect() -> Callable[[bytes], object]:
+    def connect() -> Callable[[Any], object]:
         if schemes is None:
-            return pickle.loads
+            return connect_plainly()
         from rleval_nb.workers.schemes import receiver
 
         return receiver(schemes, index)

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import cloudpickle
 import ray
 
 from rleval_nb.rollout.job import Job
+from rleval_nb.workers import parcels
 from rleval_nb.workers.remote import Message, PolledRemote, Startup
 
 _POLL_SECONDS = 0.05
@@ -100,7 +100,7 @@ class RayTransport:
         links[:] = [link or RayLink(self._startup, self._options) for link in links]
 
     def pack(self, job: Job, links: list[RayLink]) -> object:
-        return ray.put(cloudpickle.dumps(job))
+        return ray.put(parcels.pack(job))
 
     def receive(self, links: Sequence[RayLink]) -> list[tuple[RayLink, Message]]:
         ready, _ = ray.wait([link.polling for link in links], timeout=_POLL_SECONDS)

@@ -30,12 +30,18 @@ class Startup:
     default_dtype: str
 
 
+def connect_plainly() -> Callable[[Any], Any]:
+    from rleval_nb.workers.parcels import unpack
+
+    return unpack
+
+
 class Remote:
     """``serve`` plays on one thread, and takes ``submit``, ``cancel`` and ``stop`` from any other."""
 
     def __init__(self, startup: Startup, emit: Callable[[Message], None]) -> None:
         self._startup, self._emit = startup, emit
-        self._inbox: queue.SimpleQueue[tuple[int, bytes, tuple[int, int]] | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[tuple[int, object, tuple[int, int]] | None] = queue.SimpleQueue()
         self._cancelled_up_to = 0
         self._emitting = threading.Lock()
         self._is_playing = False
@@ -54,7 +60,7 @@ class Remote:
                     self._emit(("pulse", Progress(beats, place_of(thread) if beats == last else None)))
             last = beats
 
-    def submit(self, number: int, parcel: bytes, share: tuple[int, int]) -> None:
+    def submit(self, number: int, parcel: object, share: tuple[int, int]) -> None:
         self._inbox.put((number, parcel, share))
 
     def cancel(self, number: int) -> None:
@@ -65,7 +71,7 @@ class Remote:
         self.cancel(sys.maxsize)
         self._inbox.put(None)
 
-    def serve(self, connect: Callable[[], Callable[[bytes], Any]] = lambda: pickle.loads) -> None:
+    def serve(self, connect: Callable[[], Callable[[Any], Any]] = connect_plainly) -> None:
         """``connect`` gives the function that unpacks a job."""
         try:
             if (init_fn := pickle.loads(self._startup.init_fn)) is not None:
@@ -84,7 +90,7 @@ class Remote:
             return
         self._emit(("ready",))
 
-        def play(number: int, parcel: bytes, share: tuple[int, int]) -> None:
+        def play(number: int, parcel: object, share: tuple[int, int]) -> None:
             self._is_playing = True
             job = replace(unpack(parcel), share=share)
             outcome = runner.run(job, lambda *e: self._say("episode", *e), lambda: number <= self._cancelled_up_to)
