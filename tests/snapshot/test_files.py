@@ -3,9 +3,8 @@
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from torch import nn
 
-from rleval_nb import EvaluationError, Snapshot
+from rleval_nb import Snapshot
 from tests.helpers import Countdown, frozen_pendulum_returns, gaussian_actor, linear, normalised_pendulum, trained
 
 
@@ -53,14 +52,3 @@ def test_a_bad_file_says_why(evaluator_for, tmp_path, spoil, message):
     spoil(path := evaluator.snapshot().save(tmp_path / "policy.safetensors"))
     with pytest.raises((RuntimeError, FileNotFoundError), match=message):
         Snapshot.load(path)
-
-
-@pytest.mark.parametrize("backend", ["thread", "process"])
-def test_a_large_policy_plays_with_the_snapshots_weights_and_never_without(evaluator_for, backend):
-    policy = nn.Sequential(nn.Linear(3, 512), nn.Linear(512, 512), nn.Linear(512, 1))
-    for layer, value in zip(policy, (0, 1 / 512, 1 / 256), strict=True):
-        nn.init.constant_(layer.weight, value), nn.init.ones_(layer.bias)
-    evaluator = evaluator_for(Countdown, policy, num_trajectories=2, backend=backend)
-    assert evaluator.evaluate().returns.tolist() == [10, 15]
-    with pytest.raises(EvaluationError, match="no weights"):
-        evaluator.evaluate(evaluator_for(Countdown, policy_factory=lambda _: linear()).snapshot())

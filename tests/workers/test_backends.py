@@ -147,6 +147,16 @@ class TestContract:
         assert result.returns.tolist() == lengths(5) and len(evaluator.run.results) == 4
         assert evaluator.replay(result, 4).rewards.tolist() == [1] * 6
 
+    def test_a_large_policy_plays_with_the_snapshots_weights_and_never_without(self, on, backend):
+        policy = nn.Sequential(nn.Linear(3, 1024), nn.Linear(1024, 512), nn.Linear(512, 1))
+        for layer, value in zip(policy, (0, 1 / 1024, 1 / 256), strict=True):
+            nn.init.constant_(layer.weight, value), nn.init.ones_(layer.bias)
+        policy[1].weight.data[-1] *= 257  # in the last of its chunks
+        evaluator = on(backend, Countdown, policy, num_trajectories=2, num_workers=1)
+        assert evaluator.evaluate().returns.tolist() == [12, 18]
+        with pytest.raises(EvaluationError, match="no weights"):
+            evaluator.evaluate(on("thread", Countdown, policy_factory=lambda _: linear()).snapshot())
+
     def test_a_hang_is_reported_with_its_place(self, on, backend, board, monkeypatch):
         evaluator = on(backend, partial(Remote, board.path), linear(), num_trajectories=4, mute=["stuck-thread"])
         evaluator.evaluate()
