@@ -221,10 +221,14 @@ class Evaluator:
         if not self._engine.on_own_thread:
             self._warner.warn(had_dashboard or self._presenter.is_displayed)
 
-    def _given(self, weights: object, step: object, weights_dict: WeightsDict | None) -> tuple[Given, int | None]:
+    def _given(
+        self, weights: object, step: object, weights_dict: WeightsDict | None, call: str | None = None
+    ) -> tuple[Given, int | None]:
         given, number = Given.from_arguments(weights, weights_dict), options.optional_number("step", step, 0)
         if number is not None and not isinstance(given.policy, Snapshot):
             self._sources.step = number
+        if call and number is not None and not self._sources.is_old(given):
+            self._sources.rewinds.note(call, number)
         return given, number
 
     def _meanwhile(self, redraw: Callable[[], object] = bool) -> None:
@@ -265,7 +269,8 @@ class Evaluator:
         Raises:
             EvaluationError: There is no number. The message says why, and ``run.failures`` keeps it.
         """
-        return Result(self._call(Score.of(self._sources, *self._given(weights, step, weights_dict), self._settings)))
+        given, step = self._given(weights, step, weights_dict, "evaluate")
+        return Result(self._call(Score.of(self._sources, given, step, self._settings)))
 
     def trigger_eval(
         self, weights: WeightsLike | None = None, step: int | None = None, *, weights_dict: WeightsDict | None = None
@@ -279,9 +284,7 @@ class Evaluator:
             RuntimeError: An evaluation is pending, and ``busy_policy`` is "error".
         """
         self._warn()
-        admission, (given, step) = "accept", self._given(weights, step, weights_dict)
-        if step is not None and not self._sources.is_old(given):
-            self._sources.rewinds.note("trigger_eval", step)
+        admission, (given, step) = "accept", self._given(weights, step, weights_dict, "trigger_eval")
         if given.is_live:
             self._buttons.follow(given)
         try:
@@ -452,8 +455,8 @@ class Evaluator:
         count, ticked = (options.whole_number(name, state_dict.get(name, 0), 0) for name in ("step_counter", "ticked"))
         step = options.optional_number("step", state_dict.get("step"), 0)
         self._engine.count, self._sources.step, self._ticked = count, step, ticked
-        if step is not None:  # what was evaluated after the checkpoint is an earlier attempt
-            self._sources.rewinds.add(step + 1)
+        if step is not None:
+            self._sources.rewinds.restore(step, {"tick": ticked})
 
     def dashboard(self) -> Dashboard:
         """The live widget, which is also what displaying the evaluator shows."""

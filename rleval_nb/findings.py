@@ -7,7 +7,7 @@ from functools import lru_cache
 CODES = frozenset(
     """
     background-error bad-feature-names bad-metric callback-failed changed-reward dropped evaluation-failed few-runs
-    hanging ignored-argument metrics-failed missing-extra-state no-weights off-curve own-statistics
+    hanging ignored-argument metrics-failed missing-extra-state missing-snapshots no-weights off-curve own-statistics
     pooled-statistics python-warning queue-full replay-mismatch run-replaced settings-differ stale-weights-dict
     state-dict-settings store-failed store-rewritten stored-warning stuck-thread summarised-statistics
     uncaptured-attribute uncaptured-state uncaptured-transform unreachable-workers unstored-snapshot unstored-state

@@ -6,11 +6,12 @@ import concurrent.futures.thread  # noqa: F401
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable
 
 from rleval_nb.engine import subscribers, watchdog
 from rleval_nb.engine.engine import Engine, engines
-from rleval_nb.records import Dropped, Notice
+from rleval_nb.records import Dropped, Finding, Notice
 
 EXIT_SECONDS = 30.0
 TAKEOVER_SECONDS = 5.0
@@ -33,27 +34,63 @@ def end(
         journal.report(watchdog.LEFT_BEHIND)
 
 
-def _end_all() -> None:
+class _Exit:
     """A daemon thread that is still inside torch when the interpreter exits would abort the process."""
-    was_interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not hasattr(sys, "ps1")
-    deadline = time.monotonic() + EXIT_SECONDS
-    for engine in list(engines):
-        left = 0 if was_interrupted else deadline - time.monotonic()
-        try:
-            end(engine, "the interpreter exited", max(left, watchdog.CANCEL_SECONDS), waits=left > 0)
-        except KeyboardInterrupt:
-            was_interrupted = True
-            engine.join(watchdog.CANCEL_SECONDS)
-        engine.journal.release(restores=False)
+
+    def __init__(self) -> None:
+        self._waited: weakref.WeakKeyDictionary[Engine, int] = weakref.WeakKeyDictionary()  # for so many requests
+        self._was_interrupted = False
+
+    def _for_each(self, action: Callable[[Engine, float], None]) -> None:
+        """Gives ``action`` the seconds that each engine still gets."""
+        self._was_interrupted |= isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not hasattr(
+            sys, "ps1"
+        )
+        deadline = time.monotonic() + EXIT_SECONDS
+        for engine in list(engines):
+            has_time = not self._was_interrupted and self._waited.get(engine) != engine.submitted
+            self._waited[engine] = engine.submitted
+            try:
+                action(engine, max(0, deadline - time.monotonic()) * has_time)
+            except KeyboardInterrupt:
+                self._was_interrupted = True
+                engine.join(watchdog.CANCEL_SECONDS)
+
+    def early(self) -> None:
+        """Before other libraries take their pools, workers and folders down. It drops nothing: more code may run."""
+
+        def finish(engine: Engine, seconds: float) -> None:
+            engine.wait_until(lambda: not engine.pending or engine.is_hanging, seconds, bool)
+            if not engine.pending:
+                engine.rest()
+                engine.join(seconds)
+                _let_go(engine)
+
+        others = [each for each in threading.enumerate() if not each.daemon and each is not threading.current_thread()]
+        if all(each.name.startswith("ThreadPoolExecutor") for each in others):  # any other may still train
+            self._for_each(finish)
+
+    def late(self) -> None:
+        def finish(engine: Engine, seconds: float) -> None:
+            try:
+                end(engine, "the interpreter exited", max(seconds, watchdog.CANCEL_SECONDS), waits=seconds > 0)
+            finally:
+                _let_go(engine)
+
+        self._for_each(finish)
 
 
-def _end_all_early() -> None:
-    """Before other libraries take their pools, workers and folders down. Unless another thread may still train."""
-    others = [each for each in threading.enumerate() if not each.daemon and each is not threading.current_thread()]
-    if all(each.name.startswith("ThreadPoolExecutor") for each in others):
-        _end_all()
+def _let_go(engine: Engine) -> None:
+    """A folder that has gone may have been a temporary one, so it stays gone."""
+    journal, store = engine.journal, engine.journal.store
+    was_writing = store is not None and store.is_locked
+    journal.release(restores=False)
+    if store is not None and was_writing and not store.exists:
+        text = f"{journal.folder} was removed or moved, and is not written again at exit. For that, call shutdown()."
+        journal.report(Finding("store-failed", text))
 
 
+_exit = _Exit()
 atexit.register(subscribers.warn_of_everything)  # the last registered runs first
-atexit.register(_end_all)
-threading._register_atexit(_end_all_early)  # type: ignore[attr-defined]
+atexit.register(_exit.late)
+threading._register_atexit(_exit.early)  # type: ignore[attr-defined]

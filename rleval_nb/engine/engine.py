@@ -77,6 +77,7 @@ class Engine:
         self.journal, self._scorer, self._make_worker = journal, scorer, worker
         self._busy_policy, self._idle_seconds = busy_policy, idle_seconds
         self.start_afresh()
+        self.submitted = 0
         self.unread: deque[Evaluation] = deque()  # the results of trigger_eval
         final = journal.history.curve.final
         self.count = final.step + 1 if final and final.counted else 0  # the step of the next counted request
@@ -91,6 +92,7 @@ class Engine:
         self._waiters: set[queue.SimpleQueue[None]] = set()
         self._thread: threading.Thread | None = None  # the one that may take requests
         self._threads: list[threading.Thread] = []
+        self._serving: set[threading.Thread] = set()
         self._resting = False
 
     def _settle(self, has_changed: bool = False) -> None:
@@ -147,7 +149,7 @@ class Engine:
             if isinstance(request, Score) and request.counted:
                 ticket.request, self.count = replace(request, step=self.count), self.count + 1
             (future := ticket.future).add_done_callback(partial(_settle_if_alive, weakref.ref(self)))
-            self._resting = False
+            self._resting, self.submitted = False, self.submitted + 1
             self._backlog.tickets.append(ticket)
             self._settle(has_changed=True)
             return future
@@ -225,7 +227,9 @@ class Engine:
         others = [each for each in self._threads if each.is_alive() and each is not threading.current_thread()]
         deadline = None if timeout is None else time.monotonic() + timeout
         for thread in others:
-            thread.join(None if deadline is None else max(0, deadline - time.monotonic()))
+            thread.join(watchdog.CANCEL_SECONDS if timeout is None else min(timeout, watchdog.CANCEL_SECONDS))
+            if thread not in self._serving:  # closing the envs may take longer than coming out of a step
+                thread.join(None if deadline is None else max(0, deadline - time.monotonic()))
         return not any(thread.is_alive() for thread in others)
 
     def _publish_status(self) -> None:
@@ -301,7 +305,9 @@ class Engine:
         try:
             with watchdog.watching(progress, partial(self._look, shift)):
                 for shift.ticket in iter(self._next, None):
+                    self._serving.add(shift.thread)
                     server.serve(shift.ticket)
+                    self._serving.discard(shift.thread)
                     shift.ticket = None
                     self._settle()
         finally:

@@ -89,6 +89,9 @@ class Score(Request[Evaluation]):
         if aside and final is not None and not (final.aside or self.counted) and self.step > final.step:
             text = "A Snapshot never moves the curve or run.final, even if it is newer. For that, pass the weights."
             outcome.findings.append(Finding("off-curve", text, is_note=True))
+        elif not aside and journal.history.curve.has_no_step_for(self.counted):
+            text = "No step has been given, so this result is off the run's curve. Pass step=, or call tick."
+            outcome.findings.append(Finding("off-curve", text, is_note=True))
         if previous and (previous.counted or self.counted or aside):
             previous = None
         draft = replace(scorer.score(job, outcome, previous), counted=self.counted, aside=aside)
@@ -104,7 +107,10 @@ class Score(Request[Evaluation]):
         draft, keepable = conclusion
         if not self.is_old:
             self.sources.last_entries.did_fit(self.snapshot._contents)
-        back_to = None if draft.aside or self.counted else self.sources.rewinds.settle(self.mark)
+        final = journal.history.curve.final
+        back_to = (
+            None if draft.aside or self.counted else self.sources.rewinds.settle(self.mark, final.step if final else 0)
+        )
         return journal.add_evaluation(replace(draft, back_to=back_to), keepable)
 
     def failed(self, error: BaseException) -> None:

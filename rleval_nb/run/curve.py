@@ -18,7 +18,8 @@ class Curve:
         self.version = 0  # changes whenever it does more than grow at its end
         self.is_reopened = False  # whether a new evaluator has begun since the last result of training
         self._ids: set[int] = set()
-        self._interrupted: list[Evaluation] = []
+        self._left_aside: set[int] = set()
+        self._stepless: list[Evaluation] = []  # only the next real step shows whether training resumed or restarted
 
     @property
     def final(self) -> Evaluation | None:
@@ -27,32 +28,40 @@ class Curve:
     def place(self, evaluation: Evaluation) -> Place:
         if evaluation.id in self._ids:
             return "curve"
-        return "aside" if evaluation.aside or evaluation.confirms is not None else "earlier"
+        is_aside = evaluation.aside or evaluation.confirms is not None or evaluation.id in self._left_aside
+        return "aside" if is_aside else "earlier"
+
+    def has_no_step_for(self, is_counted: bool) -> bool:
+        """Whether it goes by training steps, among which a result that only counts requests has no place."""
+        return is_counted and (final := self.final) is not None and not final.counted and final.step > 0
 
     def _before(self, new: Evaluation, results: list[Evaluation]) -> list[Evaluation]:
         """Those of ``results`` that lead up to ``new``. The same list, if all of them do."""
         if not results or results[-1].aside or results[-1].settings != new.settings:
             return []
-        back, last = new.step if new.back_to is None else min(new.step, new.back_to), results[-1].step
-        if back < last or (self.is_reopened and new.step == last):
-            return results[: bisect_left(results, back, key=_STEP)]
-        return results
+        last = results[-1].step
+        back = new.step if new.step < last or self.is_reopened or new.counted else last + 1
+        back = back if new.back_to is None else min(back, new.back_to)
+        return results[: bisect_left(results, back, key=_STEP)] if back <= last else results
 
     def is_broken_by(self, new: Evaluation) -> bool:
         """Whether ``new`` begins another attempt."""
         final = self.final
-        return not (new.aside or final is None or final.aside or self._before(new, self.results) is self.results)
+        if new.aside or final is None or final.aside or self.has_no_step_for(new.counted):
+            return False
+        return self._before(new, self.results) is not self.results
 
     def add(self, new: Evaluation) -> None:
         if new.aside:
             return self._add_aside(new)
-        before = self._before(new, self.results)
-        if not new.counted:
-            if any(each.step and not each.counted for each in self._before(new, self._interrupted)):
-                before = self._before(new, self._interrupted)
-            self._interrupted = []
-        elif before is not self.results and self.final and not self.final.counted:
-            self._interrupted = self.results  # only the next real step shows whether training resumed or restarted
+        if self.has_no_step_for(new.counted):
+            self._left_aside.add(new.id)
+            self._stepless = [*self._before(new, self._stepless), new]
+            return
+        before, stepless, self._stepless = self._before(new, self.results), self._stepless, []
+        if stepless and not any(each.step and not each.counted for each in before):  # a restart, which they began
+            before = self._before(new, stepless) or before
+            self._left_aside -= {each.id for each in before}
         self.is_reopened = False
         self._set(before, new)
 

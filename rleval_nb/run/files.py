@@ -16,7 +16,7 @@ SNAPSHOTS = "snapshots"
 APPLICATION_ID = b"RLEV"
 
 # A snapshot's file or its draft, with the token of the evaluator that wrote it.
-SNAPSHOT_NAME = re.compile(r"\d+-(?P<token>[0-9a-f]{12})\.safetensors(\.[0-9a-f]{12}\.tmp)?")
+SNAPSHOT_NAME = re.compile(r"\d+-(?P<token>[0-9a-f]{12})\.safetensors(?P<draft>\.[0-9a-f]{12}\.tmp)?")
 
 
 def new_token() -> str:
@@ -47,8 +47,8 @@ def drafting(target: Path) -> Iterator[Path]:
     The draft has a new folder to itself, since SQLite and safetensors make files of their own beside it.
     """
     folder = target.with_name(f"{target.name[:100]}.{new_token()}.tmp")
-    folder.mkdir()
     try:
+        folder.mkdir()
         (draft := folder / "draft").touch()
         mode = draft.stat().st_mode
         yield draft

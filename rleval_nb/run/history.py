@@ -45,6 +45,7 @@ class History:
         self.files: dict[int, SnapshotFile] = {}  # swapped, never changed
         self.discarded: dict[str, SnapshotFile] = {}  # by name
         self.in_memory: frozenset[int] = frozenset()  # the results whose snapshots a writer holds
+        self.missing: frozenset[int] = frozenset()  # those whose files a writer has found gone
         self.baseline: Evaluation | None = None
         self.latest: Evaluation | None = None
         # For each set of settings, the last used first: the best evaluations first, and the earliest on ties.
@@ -146,7 +147,7 @@ class History:
 
     @property
     def kept_ids(self) -> frozenset[int]:
-        return self.in_memory.union(self.files)
+        return self.in_memory | (self.files.keys() - self.missing)
 
     def nearest_kept(self, wanted: Evaluation) -> Evaluation | None:
         """By step, among the results that belong with ``wanted`` if any of those is kept."""

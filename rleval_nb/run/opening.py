@@ -52,13 +52,6 @@ def _rivals(new: Writer) -> list[Writer]:
     ]
 
 
-def _ask_to_finish(rival: Writer, folder: Path) -> None:
-    store = rival.store
-    if store is not None and store.folder == folder and not store.exists:  # the user has removed it, to start afresh
-        threads.run_whole(lambda: rival.detach(f"a newer evaluator has taken over {folder}"))
-    rival.publish(Takeover())
-
-
 @contextmanager
 def opened(
     folder: str | os.PathLike[str] | None, settings: Mapping[str, object], mute: Set[str] = frozenset(), **given: Any
@@ -70,13 +63,24 @@ def opened(
     store = None if folder is None else Store(Path(folder))
     writer, is_abandoned = Writer(store, mute), False
     own = {name: value for name, value in given.items() if value is not None}
+    displaced: dict[Writer, Store] = {}
+
+    def displace(rivals: list[Writer]) -> None:
+        for rival in rivals:
+            if not is_abandoned and (theirs := rival.store) is not None:
+                displaced[rival] = theirs
+                rival.detach(f"a newer evaluator has taken over {writer.folder}")
+
+    def displace_removed() -> None:
+        """Or they would write again a folder that the user has removed, to start afresh."""
+        with _one_at_a_time:
+            displace([each for each in rivals if each.folder == writer.folder and store and not store.exists])
 
     def begin() -> None:
         with _one_at_a_time:
             if is_abandoned:
                 return
-            for rival in _rivals(writer):
-                rival.detach(f"a newer evaluator has taken over {writer.folder}")
+            displace(_rivals(writer))
             _writers.add(writer)
             last = writer.open() or Opening(store.folder.name if store else "run", {}, {})
             now = replace(last, settings=settings, versions=_versions(), time=time.time(), token=files.new_token())
@@ -85,10 +89,16 @@ def opened(
     def abandon() -> None:
         with _one_at_a_time:
             writer.detach("its evaluator was not created")
+            for rival, theirs in displaced.items():
+                if not _rivals(rival):
+                    rival.attach(theirs)
 
-    for rival in _rivals(writer):
-        _ask_to_finish(rival, writer.folder or Path())
+    rivals, continues = _rivals(writer), store is not None and store.exists
     try:
+        if rivals:
+            threads.run_whole(displace_removed)
+        for rival in rivals:
+            rival.publish(Takeover())
         if store is not None:
             weakref.finalize(writer, store.unlock).atexit = False
         threads.run_whole(begin)
@@ -97,3 +107,5 @@ def opened(
         is_abandoned = True
         threads.run_whole(abandon)
         raise
+    for rival in displaced if continues else ():
+        rival.snapshots.spares = None  # or each run of the cell would hold a copy of all snapshots

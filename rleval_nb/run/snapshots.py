@@ -64,8 +64,6 @@ class KeptSnapshots:
             )
         except FileNotFoundError:
             error = EvaluationError(f"The snapshot {path} was not kept: it has been thinned out, moved or deleted.")
-            if self.spares is None or result_id not in self._history.files:
-                raise error from None
         with tempfile.TemporaryDirectory() as folder:
             if not self._copy_spare(record, spare := Path(folder, record.name)):
                 raise error
@@ -73,8 +71,8 @@ class KeptSnapshots:
 
     def _copy_spare(self, record: SnapshotFile, target: Path) -> bool:
         with suppress(KeyError):
-            if self.spares is not None:
-                self.spares.copy(record.result_id, target)
+            if (spares := self.spares) is not None:
+                spares.copy(record.result_id, target)
                 return files.checksum_of(target) == record.checksum
         return False
 
@@ -85,9 +83,13 @@ class KeptSnapshots:
         self._hold({**self._in_memory, result_id: keepable})
 
     def take_spares(self, event: Snapshots) -> None:
-        for record in event.saved if self.spares else ():
+        for record in event.saved:
             with suppress(StoreError):
-                self.spares.add(record.result_id, self._path(record.name))  # type: ignore[union-attr]
+                self._take_spare(record.result_id, self._path(record.name))
+
+    def _take_spare(self, result_id: int, path: Path) -> None:
+        if (spares := self.spares) is not None:
+            spares.add(result_id, path)
 
     def _names(self) -> list[str]:
         try:
@@ -99,6 +101,7 @@ class KeptSnapshots:
         with suppress(LookupError), files.drafting(self._path(record.name)) as draft:
             if not self._copy_spare(record, draft):
                 raise LookupError
+            self._take_spare(record.result_id, draft)  # which lets go of a deleted file
             return True
         return False
 
@@ -106,26 +109,30 @@ class KeptSnapshots:
         path = self._path(f"{result_id}-{self._history.opening.token}.safetensors")
         with files.drafting(path) as draft:
             write(draft)
+            self._take_spare(result_id, draft)  # now, since the folder may go at any moment
             return SnapshotFile(result_id, path.name, draft.stat().st_size, files.checksum_of(draft))
 
     def save(self) -> tuple[Snapshots, Exception | None]:
-        """Writes the files that the folder lacks. Gives what to record, and why any could not be written."""
+        """Writes the files that the folder lacks. Gives what to record, and why any could not be written.
+
+        One that has no spare is only noted as missing: the user may put it back.
+        """
         recorded, present = self._history.files, set(self._names())
         new = {i: each.write for i, each in self._in_memory.items() if each.write and i not in recorded}
-        saved, lost, trouble = list[SnapshotFile](), list[int](), None
-        for result_id in [*sorted(new, reverse=True), *(i for i, each in recorded.items() if each.name not in present)]:
+        absent = {i for i, each in recorded.items() if each.name not in present}
+        saved, missing, trouble = list[SnapshotFile](), absent - (self.spares.ids if self.spares else set()), None
+        self.take_spares(Snapshots(tuple(recorded[i] for i in self._history.missing - absent if i in recorded)))
+        for result_id in [*sorted(new, reverse=True), *(absent - missing)]:
             try:
                 self._path("").mkdir(exist_ok=True)
                 if result_id in new:
                     saved.append(self._write(result_id, new[result_id]))
-                elif self._restore(recorded[result_id]):
-                    self.take_spares(Snapshots((recorded[result_id],)))  # which lets go of a deleted file
-                else:
-                    lost.append(result_id)
+                elif not self._restore(recorded[result_id]):
+                    missing.add(result_id)
             except Exception as error:
                 trouble = error.with_traceback(None)
-        self.take_spares(event := Snapshots(tuple(saved), tuple(lost)))
-        return event, trouble
+        self._history.missing = frozenset(missing)
+        return Snapshots(tuple(saved)), trouble
 
     def release_saved(self) -> None:
         recorded = self._history.files
@@ -135,15 +142,16 @@ class KeptSnapshots:
         """Gives up the surplus. Its files stay until the event that this gives is stored."""
         recorded = self._history.files
         sizes = {i: each.size for i, each in self._in_memory.items()} | {i: each.size for i, each in recorded.items()}
-        given_up = surplus(self._history, sizes)
+        given_up = surplus(self._history, {i: size for i, size in sizes.items() if i not in self._history.missing})
         self._hold({i: each for i, each in self._in_memory.items() if i not in given_up})
-        for result_id in given_up if self.spares else ():
-            self.spares.discard(result_id)  # type: ignore[union-attr]
+        if (spares := self.spares) is not None:
+            for result_id in given_up:
+                spares.discard(result_id)
         return Snapshots(discarded=tuple(sorted(given_up & recorded.keys())))
 
     def _is_rubbish(self, name: str, tokens: Set[str | None]) -> bool:
-        if (record := self._history.discarded.get(name)) is None:  # but a writer may have died before it could say so
-            return bool((found := files.SNAPSHOT_NAME.fullmatch(name)) and found["token"] in tokens)
+        if (record := self._history.discarded.get(name)) is None:  # but a writer may have died in a draft
+            return bool((found := files.SNAPSHOT_NAME.fullmatch(name)) and found["draft"] and found["token"] in tokens)
         if files.checksum_of(self._path(name)) != record.checksum:
             self._changed.add(name)
         return name not in self._changed

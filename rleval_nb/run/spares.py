@@ -24,6 +24,7 @@ class Spares:
     """Small files are copied into a nameless temporary database. Large ones are held open, to survive deletion."""
 
     def __init__(self) -> None:
+        self.ids: set[int] = set()
         self._lock = threading.Lock()
         self._held: dict[int, BinaryIO] = {}
         self._copies = sqlite3.connect("", isolation_level=None, check_same_thread=False)
@@ -34,15 +35,19 @@ class Spares:
 
     def add(self, result_id: int, path: Path) -> None:
         """Without room for it there is no spare, which matters only if the folder is lost too."""
-        self.discard(result_id)
         with self._lock, suppress(OSError, sqlite3.Error):
             if path.stat().st_size <= _COPIED_BYTES:
-                self._copies.execute("INSERT INTO copies VALUES (?, ?)", (result_id, path.read_bytes()))
+                self._copies.execute("REPLACE INTO copies VALUES (?, ?)", (result_id, path.read_bytes()))
+                self.ids.add(result_id)
             elif os.name == "posix":  # elsewhere, an open file could not be deleted or moved
-                self._held[result_id] = path.open("rb")
+                self._held[result_id], earlier = path.open("rb"), self._held.get(result_id)
+                self.ids.add(result_id)
+                if earlier is not None:
+                    earlier.close()
 
     def discard(self, result_id: int) -> None:
         with self._lock, suppress(sqlite3.Error):
+            self.ids.discard(result_id)
             if (file := self._held.pop(result_id, None)) is not None:
                 file.close()
             self._copies.execute("DELETE FROM copies WHERE id = ?", (result_id,))

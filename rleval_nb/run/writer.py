@@ -111,13 +111,23 @@ class Writer(Journal):
         if was_lost:
             text = f"{self.folder} was removed or moved during the run, and has been written again."
             self._news.append(
-                Notice(Finding("store-rewritten", f"{text} To start afresh, shut the evaluator down first."))
+                Notice(Finding("store-rewritten", f"{text} To start afresh, remove it and make a new evaluator."))
             )
         if trouble is None:
             self._failing = self.problem = None
         else:
             cure = "It is kept in memory, and is stored as soon as that works again. Results are stored as before."
             self._fail("snapshots", f"Could not write a snapshot to {self.folder} ({trouble}). {cure}")
+
+    def _with_snapshots(self, events: list[StoredEvent]) -> tuple[list[StoredEvent], Exception | None]:
+        known = self.history.missing
+        files, trouble = self.snapshots.save()
+        if (missing := self.history.missing) - known:
+            text = f"The files of {len(missing)} kept snapshot(s) are missing from {self.folder}. "
+            notice = Notice(Finding("missing-snapshots", f"{text}Put them back to replay or confirm those."))
+            self._news.append(notice)
+            self._reported.append(notice)  # at an opening, nobody has subscribed yet
+        return events + [files] * bool(files.saved), trouble
 
     def _record(self, *new: StoredEvent, is_last: bool = False) -> None:
         """Snapshots go first, so that a result is never stored ahead of its weights."""
@@ -127,8 +137,7 @@ class Writer(Journal):
             self._stored_counts = counts
         if store is not None and store.is_locked:
             with self._trying():
-                files, trouble = self.snapshots.save()
-                events += [files] * bool(files.saved or files.discarded)
+                events, trouble = self._with_snapshots(events)
                 self._write(store, self.history.events + events, trouble, is_last)
                 is_stored = True
         for event in events:
@@ -222,6 +231,12 @@ class Writer(Journal):
                 self.store.unlock()
                 self.store = None
                 self._fail("detached", f"New results are kept in memory only: {reason}.")
+
+    def attach(self, store: Store) -> None:
+        """Undoes ``detach``."""
+        with self._lock:
+            self._news = [each for each in self._news if each is not self.problem]
+            self.store, self._failing, self.problem = store, None, None
 
     def leave_to_parent(self) -> None:
         """In a forked child, where a thread that is gone may hold any lock. filelock has closed the folder's."""

@@ -81,7 +81,7 @@ def _estimate(field: str, name: str, colour: str, dots: str | None = None) -> li
         traces.append(line(label, shade, showlegend=has_room or rows == "curve", **_bound("line", field, 0, rows=rows)))
     diamond = {"size": 8, "color": colour, "symbol": "diamond-open"}
     aside = _bound("line", field, 0, rows="aside")
-    traces.append(_markers("snapshot scored again", diamond, showlegend=has_room, **aside))
+    traces.append(_markers("off the curve", diamond, showlegend=has_room, **aside))
     if dots is not None:
         ring = {"size": 6, "color": ORANGE, "symbol": "circle-open"}
         traces.append(_markers("running", ring, **_bound("live", dots)))
@@ -120,7 +120,7 @@ def _normalizer_figures(normalizer: Normalizer, axis: str) -> dict[str, Figure]:
     }
     downwards = {**ticks, "autorange": "reversed", "zeroline": False, "automargin": True, "title": {"text": unit}}
     as_map: Figure = {"xaxis": {"showgrid": False}, "yaxis": downwards, "margin": {"r": 76}}
-    count = line("count", GREY, marker={"size": 4}, **_bound("line", *path, "count"))
+    count = line("count", BLUE, marker={"size": 4}, **_bound("line", *path, "count"))
     title = "What the policy was fed, against the expected 0 ± 1"
     return {
         f"mean: {name}": figure("Mean", _with_earlier(curves("loc"))),

@@ -45,8 +45,11 @@ def where(evaluation: Evaluation) -> str:
 
 def remark(history: History, evaluation: Evaluation) -> str | None:
     """Says so if a result is not on the curve."""
-    remarks = {"earlier": "from an earlier attempt", "aside": "a snapshot scored again"}
-    return remarks.get(history.curve.place(evaluation)) if evaluation.confirms is None else None
+    remarks = {"earlier": "from an earlier attempt", "aside": "off the curve"}
+    if evaluation.confirms is not None or (text := remarks.get(history.curve.place(evaluation))) is None:
+        return None
+    final = history.curve.final
+    return text + ", under other settings" * (final is not None and final.settings != evaluation.settings)
 
 
 def tags(history: History) -> list[tuple[str, str]]:

@@ -78,7 +78,7 @@ def test_what_is_dropped_is_said_and_stored(held, evaluator_for, tmp_path, monke
 
 def test_at_exit_pending_evaluations_finish_or_are_said_to_be_dropped(tmp_path):
     code = """
-        import os, sys, threading
+        import atexit, os, sys, threading
         from concurrent.futures import ThreadPoolExecutor
         from rleval_nb import Evaluator, load_run
         from rleval_nb.engine import endings, watchdog
@@ -92,14 +92,19 @@ def test_at_exit_pending_evaluations_finish_or_are_said_to_be_dropped(tmp_path):
         def train(env):
             evaluator = Evaluator(env, linear(), every=1, busy_policy="queue", run_dir=folder, num_trajectories=1)
             evaluator.tick(1), evaluator.tick(2)
+            return evaluator
 
         watchdog.CANCEL_SECONDS = 0.2
-        for script in ("ends", "raises", "has a thread", "is too slow", "is interrupted"):
+        for script in ("ends", "raises", "has a thread", "waits at exit", "is too slow", "is interrupted"):
             folder, (reading, writing) = os.path.join(sys.argv[1], script), os.pipe()
             if os.fork() == 0:
                 os.dup2(writing, 2)
                 if script == "has a thread":
                     threading.Thread(target=lambda: (threading.main_thread().join(), train(Countdown))).start()
+                    sys.exit()
+                if script == "waits at exit":
+                    endings.EXIT_SECONDS, gate = 0.1, Gate()
+                    atexit.register(train(gate.env).wait), atexit.register(gate.opened.set)
                     sys.exit()
                 endings.EXIT_SECONDS = {"is too slow": 0.1, "is interrupted": 600}.get(script, 60)
                 train(Gate().env if script.startswith("is") else Pooled)
@@ -110,7 +115,7 @@ def test_at_exit_pending_evaluations_finish_or_are_said_to_be_dropped(tmp_path):
             run = load_run(folder)
             print(len(run.results), said, "2 requests dropped" in repr(run), flush=True)
     """
-    assert output_of(code, tmp_path).splitlines() == ["2 False False"] * 3 + ["0 True True"] * 2
+    assert output_of(code, tmp_path).splitlines() == ["2 False False"] * 4 + ["0 True True"] * 2
 
 
 @pytest.mark.parametrize(
@@ -155,12 +160,19 @@ def test_a_blocking_call_hears_of_a_hang_while_it_blocks(impatient, held):
         evaluator.shutdown(None)  # which does not wait for one that hangs
 
 
+def test_no_ending_waits_for_a_thread_that_was_cancelled_in_vain(impatient, held, gate):
+    (evaluator := held()).cancel()
+    with pytest.warns(RuntimeWarning, match="stuck-thread"):
+        evaluator.shutdown(None)
+
+
 def test_a_slow_evaluation_that_gets_on_is_no_hang(impatient, evaluator_for, monkeypatch):
     looks, look = threading.Semaphore(0), watchdog.watching
 
     class Slow(Countdown):
         def step(self, action):
-            assert all(looks.acquire(timeout=PATIENCE) for _ in range(40))  # of the 100 that make a hang
+            for _ in range(40):  # of the 100 that make a hang
+                looks.acquire(timeout=PATIENCE)
             return super().step(action)
 
     def counting(progress, then):

@@ -43,14 +43,50 @@ def test_going_back_counts_from_the_tick_and_not_from_the_next_evaluation(stored
     assert drawn(resumed.run) == [100, 1_000]
 
 
-def test_a_checkpoints_own_result_stays_on_the_curve(stored):
-    evaluator = stored()
-    score(evaluator, 1, 2)
+def test_going_back_to_the_very_step_of_the_last_result(stored):
+    evaluator = stored(every=100, busy_policy="queue")
+    evaluator.evaluate(step=50)
+    for step in (*range(50, 400, 50), 300, 350, 400):
+        evaluator.tick(step)
+    evaluator.wait()
+    assert (drawn(evaluator.run), drawn(evaluator.run, "earlier attempts")) == ([50, 100, 200, 300, 400], [300])
+
+
+def test_an_evaluation_that_fails_goes_back_too(stored):
+    score(evaluator := stored(), 1, 2, 3)
+    with pytest.raises(EvaluationError):
+        score(evaluator, float("nan"), first_step=2)
+    evaluator.evaluate(step=4)
+    assert drawn(evaluator.run) == [1, 4]
+
+
+@pytest.mark.parametrize("lost", [(3,), (3, 4)])
+def test_a_checkpoints_own_result_stays_on_the_curve(stored, lost):
+    evaluator = stored(every=1, busy_policy="queue")
+    evaluator.tick(1), evaluator.tick(2), evaluator.wait()
     checkpoint = evaluator.state_dict()
-    score(evaluator, 3, 4, first_step=3)
+    score(evaluator, *lost, first_step=3)
     evaluator.load_state_dict(checkpoint)
-    evaluator.evaluate(step=9)
+    evaluator.tick(2), evaluator.tick(9), evaluator.wait()
     assert drawn(evaluator.run) == [1, 2, 9]
+
+
+def test_a_checkpoint_of_counted_steps(stored):
+    (evaluator := stored()).evaluate()
+    checkpoint = evaluator.state_dict()
+    evaluator.evaluate(), evaluator.load_state_dict(checkpoint), evaluator.evaluate()
+    assert drawn(evaluator.run) == [0, 1]
+
+
+@pytest.mark.parametrize(("step", "curve"), [(300, [100, 200, 300]), (400, [100, 200, 300, 400]), (100, [0, 100])])
+def test_a_look_at_a_continued_run_moves_nothing_until_training_goes_on(stored, tmp_path, step, curve):
+    earlier = stored()
+    final = [earlier.evaluate(step=each) for each in (100, 200, 300)][-1]
+    look = (evaluator := stored()).evaluate()
+    run = load_run(tmp_path)
+    assert (run.final.id, drawn(run, "off the curve")) == (final.id, [0]) and "Pass step=" in look.notes[0]
+    evaluator.evaluate(step=step)
+    assert drawn(run) == curve
 
 
 def test_scoring_a_snapshot_moves_neither_the_curve_nor_the_final_score(stored, tmp_path, capsys):
@@ -60,7 +96,7 @@ def test_scoring_a_snapshot_moves_neither_the_curve_nor_the_final_score(stored, 
     again = evaluator.evaluate(evaluator.run.snapshot(first))
     ahead = evaluator.evaluate(evaluator.run.snapshot(first), step=50)
     run = load_run(tmp_path)
-    assert (run.final, run.latest, drawn(run), drawn(run, "snapshot scored again")) == (last, ahead, [1, 2], [1, 50])
+    assert (run.final, run.latest, drawn(run), drawn(run, "off the curve")) == (last, ahead, [1, 2], [1, 50])
     assert not again.notes and ahead.notes[0].endswith("[off-curve]") and "Final: 3.00" in repr(run)
     with pytest.warns(UserWarning, match="few-runs"):
         assert compare([run], [other.run]).difference == 0
@@ -84,6 +120,8 @@ def test_the_views_say_when_the_best_is_from_an_earlier_attempt(stored, tmp_path
     score(evaluator, 2)
     assert evaluator.run.best.mean == 27 and "step 2; from an earlier attempt" in repr(evaluator)
     assert "best, from an earlier attempt" in evaluator.run.to_html(tmp_path / "report.html").read_text()
+    (other := stored(seed=7)).evaluate(evaluator.snapshot())
+    assert "off the curve, under other settings" in repr(other)
 
 
 class TwoPays(Countdown):

@@ -1,15 +1,17 @@
 """What notebook life does to a run's folder, and the files that must come to no harm."""
 
+import itertools
 import shutil
 import sqlite3
 import threading
 from contextlib import closing
+from unittest import mock
 
 import pytest
 from safetensors.torch import save_file
 
 from rleval_nb import EvaluationError, cli, load_run
-from rleval_nb.run import spares
+from rleval_nb.run import files, spares
 from rleval_nb.run.store import Store
 from tests.helpers import PATIENCE, linear
 from tests.programs import output_of
@@ -36,6 +38,43 @@ def test_a_file_of_ours_that_the_user_has_written_to_is_not_deleted(stored, tmp_
     path.write_text("mine now")
     score(evaluator, 2, first_step=2)
     assert path.read_text() == "mine now"
+
+
+def test_a_snapshot_that_the_user_renames_or_moves_away_for_a_while_is_not_deleted(stored, tmp_path):
+    with stored() as evaluator:
+        first, _ = score(evaluator, 1, 2)
+    one, two = sorted(tmp_path.glob("snapshots/*"))
+    away, mine = one.rename(tmp_path / "away"), two.rename(two.with_name(f"1000{two.name}"))
+    with pytest.warns(RuntimeWarning, match="2 kept.*missing-snapshots"):
+        evaluator = stored()
+    away.rename(one)
+    score(evaluator, 3, first_step=3)
+    assert bias_of(load_run(tmp_path), first) == 1 and mine.exists()
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+@pytest.mark.parametrize("moment", range(6))
+def test_a_folder_that_goes_again_while_it_is_written_loses_nothing(stored, tmp_path, monkeypatch, moment, is_large):
+    monkeypatch.setattr(spares, "_COPIED_BYTES", 0 if is_large else 10**6)
+    folder, moments, sync = tmp_path / "run", itertools.count(), files._sync
+    evaluator = stored(run_dir=folder, mute=["store-failed", "store-rewritten"])
+    score(evaluator, 1, 2)
+    monkeypatch.setattr(files, "_sync", lambda path: (sync(path), next(moments) == moment and shutil.rmtree(folder)))
+    shutil.rmtree(folder)
+    score(evaluator, 3, first_step=3)
+    evaluator.shutdown()
+    run = load_run(folder)
+    assert [bias_of(run, result) for result in run.results] == [1, 2, 3]
+
+
+def test_an_evaluator_goes_on_storing_if_its_successor_is_never_made(stored, tmp_path, monkeypatch):
+    score(evaluator := stored(), 1)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("rleval_nb.evaluator.Buttons", mock.Mock(side_effect=KeyboardInterrupt))
+        stored(seed=9)
+    score(evaluator, 2, first_step=2)
+    run = load_run(tmp_path)
+    assert steps(run) == [1, 2] and run.best.step == 2
 
 
 def test_nothing_is_exported_over_a_run(stored, tmp_path, capsys):

@@ -5,7 +5,7 @@ import { episodesOf } from "./store.js";
 
 const COLUMNS = { episode: "Episode", seed: "Seed", return: "Return", length: "Length", ending: "Ended", success: "Success" };
 const TEXT_COLUMNS = ["ending", "success"];
-const PLACES = { earlier: "from an earlier attempt", aside: "a snapshot scored again" };
+const PLACES = { earlier: "from an earlier attempt", aside: "off the curve" };
 
 function chooser(store, row, commands) {
   const position = store.rows.indexOf(row);

@@ -39,7 +39,7 @@ export class Store {
   }
 
   get selected() {
-    return this.byId.get(this.ui.selected) ?? this.curve.at(-1);
+    return this.byId.get(this.ui.selected) ?? this.rows.findLast((row) => row.confirms == null);
   }
 
   isKept(row) {

@@ -250,8 +250,8 @@ def test_a_dashboard_that_was_slow_to_load_catches_up_and_stays_live(notebook):
 def test_running_the_set_up_cell_ten_times_leaves_no_pile(notebook):
     census = """
         ours = [thread for thread in threading.enumerate() if thread.name.startswith("rleval")]
-        newest = [thread for thread in ours if thread.name == "rleval-worker"][-1]
-        for thread in set(ours) - {newest}:
+        newest = {thread.name: thread for thread in ours}
+        for thread in set(ours) - {newest["rleval-worker"], newest["rleval-watchdog"]}:
             thread.join(30)
         widgets = [type(widget).__name__ for widget in ipywidgets.widgets.widget._instances.values()]
         hooks = sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks
@@ -260,7 +260,7 @@ def test_running_the_set_up_cell_ten_times_leaves_no_pile(notebook):
     book = notebook(TWO.replace("import os,", "import os, sys,"), census)
     for _ in range(10):
         book.run(0)
-    assert book.run(1) == "['Dashboard', 'Layout', '_Plotly'] 1 1"
+    assert book.run(1) == "['Dashboard', 'Layout', '_Plotly'] 2 1"
     wait_for_points(book.dashboard(0), "returns", "mean", 1)
 
 
@@ -318,7 +318,7 @@ def test_a_resumed_run_a_thinned_snapshot_and_a_hang(notebook):
     dashboard = book.dashboard(0)
     wait_for_points(dashboard, "returns", "mean", 5)
     book.run(1)
-    wait_for_points(dashboard, "returns", "snapshot scored again", 1)
+    wait_for_points(dashboard, "returns", "off the curve", 1)
     assert trace(dashboard, "returns", "mean") == [4, 8, 14, 16, 18, 20]
     assert trace(dashboard, "returns", "earlier attempts", "x") == [3000, 4000, 5000]
     assert trace(dashboard, "metric: effort", "effort, earlier") == [60, 120, 40]
