@@ -17,13 +17,17 @@ EXIT_SECONDS = 30.0
 TAKEOVER_SECONDS = 5.0
 
 
+def _wait(engine: Engine, timeout: float | None, meanwhile: Callable[[], object] = bool) -> None:
+    engine.wait_until(lambda: not engine.pending or engine.is_hanging, timeout, meanwhile)
+
+
 def end(
     engine: Engine, reason: str, timeout: float | None, meanwhile: Callable[[], object] = bool, waits: bool = True
 ) -> None:
     """Waits for ``timeout`` seconds, unless the evaluation hangs, drops the rest, and lets the thread end."""
     journal = engine.journal
     try:
-        engine.wait_until(lambda: not engine.pending or engine.is_hanging, timeout if waits else 0, meanwhile)
+        _wait(engine, timeout if waits else 0, meanwhile)
     finally:
         if engine.pending:  # the time is used up, and a thread that is not stuck needs little to stop
             timeout = watchdog.CANCEL_SECONDS if timeout is None else min(timeout, watchdog.CANCEL_SECONDS)
@@ -43,9 +47,8 @@ class _Exit:
 
     def _for_each(self, action: Callable[[Engine, float], None]) -> None:
         """Gives ``action`` the seconds that each engine still gets."""
-        self._was_interrupted |= isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not hasattr(
-            sys, "ps1"
-        )
+        if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not hasattr(sys, "ps1"):
+            self._was_interrupted = True
         deadline = time.monotonic() + EXIT_SECONDS
         for engine in list(engines):
             has_time = not self._was_interrupted and self._waited.get(engine) != engine.submitted
@@ -60,7 +63,7 @@ class _Exit:
         """Before other libraries take their pools, workers and folders down. It drops nothing: more code may run."""
 
         def finish(engine: Engine, seconds: float) -> None:
-            engine.wait_until(lambda: not engine.pending or engine.is_hanging, seconds, bool)
+            _wait(engine, seconds)
             if not engine.pending:
                 engine.rest()
                 engine.join(seconds)

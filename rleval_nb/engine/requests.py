@@ -107,11 +107,10 @@ class Score(Request[Evaluation]):
         draft, keepable = conclusion
         if not self.is_old:
             self.sources.last_entries.did_fit(self.snapshot._contents)
-        final = journal.history.curve.final
-        back_to = (
-            None if draft.aside or self.counted else self.sources.rewinds.settle(self.mark, final.step if final else 0)
-        )
-        return journal.add_evaluation(replace(draft, back_to=back_to), keepable)
+        if not (draft.aside or self.counted):
+            final = journal.history.curve.final
+            draft = replace(draft, back_to=self.sources.rewinds.settle(self.mark, final.step if final else 0))
+        return journal.add_evaluation(draft, keepable)
 
     def failed(self, error: BaseException) -> None:
         if isinstance(self.snapshot, Snapshot) and (blamed := vars(error).get(BLAMES_STATISTICS)):

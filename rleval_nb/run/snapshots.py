@@ -3,7 +3,7 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator, Set
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -82,8 +82,8 @@ class KeptSnapshots:
     def put(self, result_id: int, keepable: Keepable) -> None:
         self._hold({**self._in_memory, result_id: keepable})
 
-    def take_spares(self, event: Snapshots) -> None:
-        for record in event.saved:
+    def take_spares(self, records: Iterable[SnapshotFile]) -> None:
+        for record in records:
             with suppress(StoreError):
                 self._take_spare(record.result_id, self._path(record.name))
 
@@ -120,8 +120,10 @@ class KeptSnapshots:
         recorded, present = self._history.files, set(self._names())
         new = {i: each.write for i, each in self._in_memory.items() if each.write and i not in recorded}
         absent = {i for i, each in recorded.items() if each.name not in present}
-        saved, missing, trouble = list[SnapshotFile](), absent - (self.spares.ids if self.spares else set()), None
-        self.take_spares(Snapshots(tuple(recorded[i] for i in self._history.missing - absent if i in recorded)))
+        missing = absent - (self.spares.ids if self.spares else set())
+        put_back = self._history.missing - absent
+        self.take_spares(recorded[i] for i in put_back if i in recorded)
+        saved, trouble = list[SnapshotFile](), None
         for result_id in [*sorted(new, reverse=True), *(absent - missing)]:
             try:
                 self._path("").mkdir(exist_ok=True)

@@ -48,7 +48,7 @@ class Writer(Journal):
         if not format_1.applies_to(self.history):
             return self.history.opening if self.history.openings else None
         self.history.add(adopted := format_1.adopted_snapshots(store, self.history))
-        self.snapshots.take_spares(adopted)
+        self.snapshots.take_spares(adopted.saved)
         return format_1.last_opening(store, self.history, adopted)
 
     def begin(self, opening: Opening) -> None:
@@ -60,7 +60,7 @@ class Writer(Journal):
         before = self.history.files
         for event in events:
             self.history.add(event)
-        self.snapshots.take_spares(Snapshots(tuple(each for i, each in self.history.files.items() if i not in before)))
+        self.snapshots.take_spares(each for i, each in self.history.files.items() if i not in before)
         self._stored_counts = dict(self.history.missed) if events else self._stored_counts
         return bool(events)
 
@@ -119,7 +119,7 @@ class Writer(Journal):
             cure = "It is kept in memory, and is stored as soon as that works again. Results are stored as before."
             self._fail("snapshots", f"Could not write a snapshot to {self.folder} ({trouble}). {cure}")
 
-    def _with_snapshots(self, events: list[StoredEvent]) -> tuple[list[StoredEvent], Exception | None]:
+    def _save_snapshots(self) -> tuple[Snapshots, Exception | None]:
         known = self.history.missing
         files, trouble = self.snapshots.save()
         if (missing := self.history.missing) - known:
@@ -127,7 +127,7 @@ class Writer(Journal):
             notice = Notice(Finding("missing-snapshots", f"{text}Put them back to replay or confirm those."))
             self._news.append(notice)
             self._reported.append(notice)  # at an opening, nobody has subscribed yet
-        return events + [files] * bool(files.saved), trouble
+        return files, trouble
 
     def _record(self, *new: StoredEvent, is_last: bool = False) -> None:
         """Snapshots go first, so that a result is never stored ahead of its weights."""
@@ -137,7 +137,8 @@ class Writer(Journal):
             self._stored_counts = counts
         if store is not None and store.is_locked:
             with self._trying():
-                events, trouble = self._with_snapshots(events)
+                files, trouble = self._save_snapshots()
+                events += [files] * bool(files.saved)
                 self._write(store, self.history.events + events, trouble, is_last)
                 is_stored = True
         for event in events:

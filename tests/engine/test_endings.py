@@ -6,7 +6,6 @@ import sys
 import threading
 import warnings
 import weakref
-from pathlib import Path
 
 import pytest
 from torchrl.envs import ObservationNorm
@@ -72,7 +71,8 @@ def test_what_is_dropped_is_said_and_stored(held, evaluator_for, tmp_path, monke
             with contextlib.suppress(KeyError), evaluator:
                 raise KeyError
     run = load_run(tmp_path)
-    assert Path(caught[0].filename).is_relative_to(Path(__file__).parents[1]) and "2 requests dropped" in repr(run)
+    caller = evaluator_for.__code__.co_filename if reason == "newer evaluator" else __file__
+    assert caught[0].filename == caller and "2 requests dropped" in repr(run)
     assert "were dropped unfinished" in run.to_html(tmp_path / "report.html").read_text()
 
 
@@ -167,12 +167,11 @@ def test_no_ending_waits_for_a_thread_that_was_cancelled_in_vain(impatient, held
 
 
 def test_a_slow_evaluation_that_gets_on_is_no_hang(impatient, evaluator_for, monkeypatch):
-    looks, look = threading.Semaphore(0), watchdog.watching
+    looks, look, seen = threading.Semaphore(0), watchdog.watching, []
 
     class Slow(Countdown):
         def step(self, action):
-            for _ in range(40):  # of the 100 that make a hang
-                looks.acquire(timeout=PATIENCE)
+            seen.extend(looks.acquire(timeout=PATIENCE) for _ in range(40))  # of the 100 that make a hang
             return super().step(action)
 
     def counting(progress, then):
@@ -181,6 +180,7 @@ def test_a_slow_evaluation_that_gets_on_is_no_hang(impatient, evaluator_for, mon
     monkeypatch.setattr(watchdog, "watching", counting)
     with warnings.catch_warnings(action="error", category=RuntimeWarning):
         assert evaluator_for(Slow, linear(), num_trajectories=1, seed=4).evaluate().mean == 6
+    assert seen == [True] * 6 * 40
 
 
 def test_a_callback_that_hangs_can_be_cancelled_too(impatient, evaluator_for, gate):
