@@ -23,6 +23,10 @@ class WorkerError(EvaluationError):
             self.add_note(f"\nIn the worker:\n{remote_traceback}")
 
 
+class MissingExtra(ImportError, RuntimeError):
+    """An optional package is not installed. For Ray, TorchRL raises a RuntimeError."""
+
+
 class StoreError(RuntimeError):
     """A run folder is damaged, foreign, too new, or in use by another writer."""
 
@@ -35,6 +39,11 @@ def misfit(model_id: str, message: str) -> EvaluationError:
     """For statistics that are to blame alone, so that the others of their request still hold."""
     vars(error := EvaluationError(message))[BLAMES_STATISTICS] = model_id
     return error
+
+
+def listed(names: list[str]) -> str:
+    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+    return ", ".join(f"'{name}'" for name in names[:5]) + more
 
 
 def message_of(error: BaseException, *effects: BaseException) -> str:
@@ -60,4 +69,4 @@ def warn_caller(text: str, category: type[Warning]) -> None:
 def require_extra(module: str, extra: str, purpose: str) -> None:
     if importlib.util.find_spec(module) is None:
         cure = f"In your clone of rleval_nb, run: pip install '.[{extra}]'"
-        raise ImportError(f"{purpose} needs the '{extra}' extra. {cure}")
+        raise MissingExtra(f"{purpose} needs the '{extra}' extra. {cure}")

@@ -63,7 +63,8 @@ class Evaluator:
         env: A function that builds a TorchRL or Gymnasium env (best), a Gymnasium id, or an env.
         policy: The live policy, which is only read: a TensorDictModule, an nn.Module or a callable on a tensordict.
         policy_factory: In place of ``policy``, a function from the TorchRL env to a new policy.
-        train_env: The training env or collector, whose normalisers each snapshot captures.
+        train_env: The training env or collector, whose normalisers each snapshot captures, and whose layers
+            are compared with the evaluation env's.
         every: With ``tick``, evaluate each time the step crosses a multiple of this.
         num_trajectories, max_steps, seed: The number of episodes and their cap. Episode i starts from ``seed + i``.
         num_envs: How many episodes run side by side. The default is equal rounds of at most 32.
@@ -83,7 +84,7 @@ class Evaluator:
         reward_keys, done_keys: The entries to sum, and entries that end an episode earlier than the env's own.
         metrics_fn: Maps a padded ("episode", "time") batch, with ("collector", "mask"), to a dict of numbers.
         log_prefix: The start of each key of a result.
-        dump_video: Whether the env's VideoRecorder is dumped after each evaluation.
+        dump_video: Whether each transform with a ``dump``, such as a VideoRecorder, is dumped after each evaluation.
         weight_sync_schemes: TorchRL's schemes by model id, to carry weights to worker processes.
         init_fn, num_gpus, ray_kwargs: A function that runs first in each worker, and the options of each Ray actor.
         frames_per_batch, collector_cls, collector_kwargs, episode_sampling: Unused, for programs written for TorchRL.
@@ -421,7 +422,9 @@ class Evaluator:
             RuntimeError: An evaluation is pending.
         """
         if self.pending:
-            raise RuntimeError("evaluate_episodes() cannot run while an evaluation is pending. Call wait() first.")
+            raise RuntimeError(
+                "evaluate_episodes() cannot run while an async evaluation is pending. Call wait() first."
+            )
         first = self._settings.seed if seed is None else options.whole_number("seed", seed, 0)
         settings = replace(self._settings, seed=first)
         score = Score.of(self._sources, *self._given(weights, step, weights_dict), settings)
@@ -440,18 +443,18 @@ class Evaluator:
             weights["__extra_state__"] = TensorDict(policy.get_extra_state() or {}).clone().cpu()
         return weights
 
-    def _check_settled(self, action: str) -> None:
+    def _check_settled(self, refusal: str) -> None:
         if self.pending or self._engine.unread:
-            raise RuntimeError(f"{action} needs no pending evaluation and no unread result. Call wait() and poll().")
+            raise RuntimeError(f"{refusal}. Call wait() and poll() first.")
 
     def state_dict(self) -> dict[str, Any]:
         """The step counters, for a checkpoint. Raises RuntimeError while anything is pending or unread."""
-        self._check_settled("Checkpointing the evaluator")
+        self._check_settled("Evaluator checkpointing requires no pending, queued, or unread results")
         return {"step_counter": self._engine.count, "step": self._sources.step, "ticked": self._ticked}
 
     def load_state_dict(self, state_dict: Mapping[str, object]) -> None:
         """Restores the counters from a ``state_dict``. Raises RuntimeError while anything is pending or unread."""
-        self._check_settled("Restoring the evaluator")
+        self._check_settled("Evaluator state cannot be restored while evaluation work is pending, queued, or unread")
         count, ticked = (options.whole_number(name, state_dict.get(name, 0), 0) for name in ("step_counter", "ticked"))
         step = options.optional_number("step", state_dict.get("step"), 0)
         self._engine.count, self._sources.step, self._ticked = count, step, ticked

@@ -6,11 +6,10 @@ from functools import lru_cache
 # A check declares its own codes. These are the others.
 CODES = frozenset(
     """
-    background-error bad-feature-names bad-metric callback-failed changed-reward dropped evaluation-failed few-runs
-    hanging ignored-argument metrics-failed missing-extra-state missing-snapshots no-weights off-curve own-statistics
-    pooled-statistics python-warning queue-full replay-mismatch run-replaced settings-differ stale-weights-dict
-    state-dict-settings store-failed store-rewritten stored-warning stuck-thread summarised-statistics
-    uncaptured-attribute uncaptured-state uncaptured-transform unreachable-workers unstored-snapshot unstored-state
+    background-error bad-feature-names bad-metric callback-failed check-failed dropped evaluation-failed few-runs
+    hanging ignored-argument metrics-failed missing-snapshots off-curve played-again python-warning queue-full
+    replay-mismatch run-replaced settings-differ state-dict-settings store-failed store-rewritten stored-warning
+    stuck-thread summarised-statistics unrestored-statistics unstored-snapshot unstored-state
     """.split()  # noqa: SIM905
 )
 

@@ -19,7 +19,8 @@ Tags = Mapping[str, str | float]
 MAX_FEATURES = 512
 FEATURE_GROUPS = 64
 
-_FLAGS = ("terminated", "truncated", "succeeded", "succeeded_at_end")
+SUCCESS_FIELDS = ("succeeded", "succeeded_at_end")
+_FLAGS = ("terminated", "truncated", *SUCCESS_FIELDS)
 EPISODE = np.dtype([("seed", "<i8"), ("return", "<f8"), ("length", "<i8"), *((name, "?") for name in _FLAGS)])
 
 
@@ -82,10 +83,11 @@ class Normalizer:
     source: str = ""
     frozen_in_training: bool = False
     floor: float = 0.0
-    data_scale: np.ndarray | None = None  # the data's own spread, where the applied scale is biased
+    data_scale: np.ndarray | None = None  # the data's own spread, without a floor or a bias
     inputs: np.ndarray | None = None  # rows: mean, std, min, max of what the policy was fed
     feature_names: tuple[str, ...] | None = None
     whole_shape: tuple[int, ...] | None = None  # only where the arrays hold groups of neighbouring features
+    window: float | None = None  # the limit of a count that decays
 
     def __post_init__(self) -> None:
         for array in (self.loc, self.scale, self.data_scale, self.inputs):
@@ -143,6 +145,8 @@ class Evaluation:
     task: str | None = None
     other_tasks: tuple["Evaluation", ...] = ()  # the same snapshot's, after this one
     info: Mapping[str, np.ndarray] = field(default_factory=dict)  # a figure for each episode
+    unmeasured: Mapping[str, Sequence[int]] = field(default_factory=dict)  # by success field, the episodes without one
+    weights_checksum: int | None = None  # of a sample of them
 
     def summary(self) -> "Evaluation":
         """What a run holds of it, which does not grow with the size of an observation."""
@@ -164,6 +168,17 @@ class Evaluation:
     @property
     def measures_success(self) -> bool:
         return self.settings.get("success_key") is not None
+
+    def is_measured(self, success_field: str) -> np.ndarray:
+        """For each episode, whether that field says anything."""
+        measured = np.full(len(self.episodes), self.measures_success)
+        measured[list(self.unmeasured.get(success_field, ()))] = False
+        return measured
+
+    def successes(self, success_field: str) -> np.ndarray:
+        """The flags of the episodes that have one, which may be none."""
+        flags = self.episodes[success_field]
+        return flags[self.is_measured(success_field)] if self.unmeasured or not self.measures_success else flags
 
 
 @dataclass(frozen=True)

@@ -28,10 +28,15 @@ def agent_metrics(evaluation: Evaluation) -> dict[str, float]:
     return metrics
 
 
+def success_flags(evaluation: Evaluation) -> dict[str, np.ndarray]:
+    """For each rate that was measured, the flags that it is the mean of."""
+    rates = SUCCESS_RATES if evaluation.measures_success else {}
+    return {name: flags for name, field in rates.items() if len(flags := evaluation.successes(field))}
+
+
 def _metrics(evaluation: Evaluation) -> dict[str, float]:
     episodes = evaluation.episodes
     frames = sum(episodes["length"].tolist())
-    rates = SUCCESS_RATES if evaluation.measures_success else {}
     return {
         "reward": evaluation.mean,
         "reward_std": math.sqrt(stats.variance(evaluation.returns)),
@@ -39,7 +44,7 @@ def _metrics(evaluation: Evaluation) -> dict[str, float]:
         "episode_length": frames / len(episodes),
         "fps": frames / evaluation.seconds if evaluation.seconds else 0.0,
         "step": evaluation.step,
-        **{name: stats.mean(episodes[column]) for name, column in rates.items()},
+        **{name: stats.mean(flags) for name, flags in success_flags(evaluation).items()},
         **agent_metrics(evaluation),
         **evaluation.metrics,
     }
@@ -103,7 +108,7 @@ class Result(dict[str, Any]):
 
     @property
     def provenance(self) -> dict[str, Any]:
-        """How it was computed: the sources of weights and statistics, the path, device and batch size."""
+        """How it was computed: the sources of weights and statistics, the path, the batch size, the checks."""
         return copy.deepcopy(dict(self._evaluation.provenance))
 
 

@@ -1,9 +1,10 @@
 """Keeps a rollout and the training in the same process from affecting each other."""
 
+import os
 import random
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,14 +12,25 @@ import torch
 from tensordict.nn import set_composite_lp_aggregate, set_interaction_type, set_skip_existing
 
 from rleval_nb.adapters.draws import redirected_draws
+from rleval_nb.adapters.patches import patched
 
 _POLICY_STREAM = 0x9E3779B9  # keeps the policy's draws apart from those of the env with the same seed
+_DEVICE_SEEDERS = [
+    (module, name)
+    for module in (torch.cuda, torch.xpu, torch.mps)
+    for name in ("manual_seed", "manual_seed_all", "seed", "seed_all")
+    if hasattr(module, name)
+]
 
 
 class Stream:
     """Private torch generators, one for each device that draws."""
 
     def __init__(self, seed: int) -> None:
+        self.draws = 0
+        self.seed(seed)
+
+    def seed(self, seed: int) -> None:
         self._seed = seed
         self._generators: dict[torch.device, torch.Generator] = {}
 
@@ -27,6 +39,11 @@ class Stream:
         return cls(seed + _POLICY_STREAM)
 
     def generator(self, device: torch.device) -> torch.Generator:
+        self.draws += 1
+        if device.type == "cpu":  # one generator, however the device is spelt
+            device = torch.device("cpu")
+        elif device.index is None:
+            device = torch.device(device.type, torch.accelerator.current_device_index())
         if device not in self._generators:
             self._generators[device] = torch.Generator(device).manual_seed(self._seed)
         return self._generators[device]
@@ -38,7 +55,8 @@ class Draws:
     def __init__(self, owns_process: bool) -> None:
         self.owns_process = owns_process
         self.stream = Stream(0)
-        self.undid_seeding = False
+        self.undid_seeding = self.kept_seeding = False
+        self._process = os.getpid()  # a forked worker inherits the patches, but has its generators to itself
 
     @contextmanager
     def using(self, stream: Stream) -> Iterator[None]:
@@ -47,6 +65,26 @@ class Draws:
             yield
         finally:
             self.stream = previous
+
+    def _seed_stream(self, original: Callable[[int], torch.Generator], seed: int) -> torch.Generator:
+        if os.getpid() != self._process:
+            return original(seed)
+        self.stream.seed(int(seed))
+        self.kept_seeding = True
+        return torch.default_generator  # whose draws are redirected
+
+    def _seed_nothing(self, original: Callable[..., None], *args: int, **kwargs: int) -> None:
+        if os.getpid() != self._process:
+            original(*args, **kwargs)
+
+    @contextmanager
+    def keeping_seeds(self) -> Iterator[None]:
+        """Makes this thread's ``torch.manual_seed`` seed the current stream, and no generator of any device."""
+        with ExitStack() as patches:
+            patches.enter_context(patched(torch.random, "_manual_seed_impl", self._seed_stream))
+            for module, name in _DEVICE_SEEDERS:
+                patches.enter_context(patched(module, name, self._seed_nothing))
+            yield
 
     @contextmanager
     def isolated(self, exploration: str, aggregates_log_probs: bool) -> Iterator[None]:
@@ -68,9 +106,9 @@ class Draws:
 
     @contextmanager
     def guarding_seeds(self) -> Iterator[None]:
-        """Turns this thread's ``torch.manual_seed`` calls into seeding of the current stream.
+        """Turns this thread's direct calls on torch's global generator into seeding of the current stream.
 
-        Many envs call it when they are built or seeded. It cannot be stopped, so it is undone at once.
+        ``torch.set_rng_state`` is one. They cannot be stopped, so they are undone at once.
         """
         saved: list[torch.Tensor] = []
         shared = torch.default_generator

@@ -12,13 +12,15 @@ from typing import Any
 
 import cloudpickle
 import gymnasium as gym
+from gymnasium.vector.async_vector_env import AsyncState
 from torchrl.collectors import MultiAsyncCollector, MultiCollector
 from torchrl.envs import EnvBase, ParallelEnv
 
-from rleval_nb.errors import WorkerError, message_of, traceback_of
+from rleval_nb.errors import EvaluationError, WorkerError, message_of, traceback_of
 
 _ENTRY = "_rleval_call"
 _SIDE_THREAD = "rleval-side-line"
+_STEP_SECONDS = 30
 
 _side_lines: "weakref.WeakKeyDictionary[object, list[Connection]]" = weakref.WeakKeyDictionary()
 
@@ -79,6 +81,35 @@ def open_side_lines(collector: MultiCollector) -> None:
         _side_lines[collector] = [pickle.loads(end) for end in ends]
 
 
+class _Answered:
+    """Stands for a pipe of an AsyncVectorEnv until its owner has fetched the answer that was taken out of it."""
+
+    def __init__(self, pipes: list[Any], index: int) -> None:
+        self._pipes, self._index, self.pipe = pipes, index, pipes[index]
+        if not self.pipe.poll(_STEP_SECONDS):
+            raise EvaluationError(f"A worker of train_env has not finished its step_async within {_STEP_SECONDS} s.")
+        self._answer = self.pipe.recv()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.pipe, name)
+
+    def poll(self, timeout: float | None = 0) -> bool:
+        return True
+
+    def recv(self) -> Any:
+        self._pipes[self._index] = self.pipe
+        return self._answer
+
+
+def _free_lines(env: Any) -> list[Connection]:
+    """Between ``step_async`` and ``step_wait``, the answers to the step have to be set aside first."""
+    pipes = env.parent_pipes
+    for index, pipe in enumerate(pipes) if env._state is not AsyncState.DEFAULT else ():
+        if not isinstance(pipe, _Answered):
+            pipes[index] = _Answered(pipes, index)
+    return [pipe.pipe if isinstance(pipe, _Answered) else pipe for pipe in pipes]
+
+
 def _ask(owner: Any, payloads: list[bytes]) -> list[bytes]:
     calls = [(_InstallsEntry(), payload) for payload in payloads]
     if _collects_by_itself(owner):
@@ -91,9 +122,10 @@ def _ask(owner: Any, payloads: list[bytes]) -> list[bytes]:
         for channel, call in zip(owner.parent_channels, calls, strict=True):
             channel.send((_ENTRY, (call, {})))
         return [channel.recv()[1] for channel in owner.parent_channels]
-    for pipe, call in zip(owner.parent_pipes, calls, strict=True):
-        pipe.send(("_call", (_ENTRY, call, {})))
-    return [pipe.recv()[0] for pipe in owner.parent_pipes]
+    lines = _free_lines(owner)
+    for line, call in zip(lines, calls, strict=True):
+        line.send(("_call", (_ENTRY, call, {})))
+    return [line.recv()[0] for line in lines]
 
 
 def call_each(owner: object, function: Callable[..., object], arguments: Sequence[tuple[object, ...]]) -> list[Any]:

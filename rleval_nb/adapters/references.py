@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from tensordict.nn import CudaGraphModule
 from torch import nn
 
 _LIBRARIES = frozenset(
@@ -22,6 +23,10 @@ _MISSING = object()
 def is_library(owner: object) -> bool:
     """Whether a class or function comes from Python or from a library that we know."""
     return str(getattr(owner, "__module__", None)).partition(".")[0] in _LIBRARIES
+
+
+def is_library_module(value: object) -> bool:
+    return isinstance(value, types.ModuleType) and value.__name__.partition(".")[0] in _LIBRARIES
 
 
 def _globals_used(code: types.CodeType, namespace: dict[str, object]) -> Iterator[object]:
@@ -73,6 +78,8 @@ def _neighbours(item: Any, methods: frozenset[str]) -> Iterator[object]:
         yield from (item.__self__, item.__func__)
     elif isinstance(item, functools.partial):
         yield from (item.func, *item.args, *item.keywords.values())
+    elif isinstance(item, CudaGraphModule):
+        yield item.module
     elif type(item) in (list, tuple, set, frozenset):
         yield from item
     elif isinstance(item, dict):

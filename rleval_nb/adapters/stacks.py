@@ -185,15 +185,27 @@ def original(target: object, name: str) -> Callable[..., object]:
     return found or getattr(type(target), name).__get__(target)
 
 
+def _remove_overrides(target: object) -> None:
+    for name, value in vars(target).pop("_rleval_originals", {}).items():
+        del vars(target)[name]
+        if value is not None:
+            vars(target)[name] = value
+
+
+def unchanged_twin(target: T) -> T:
+    """A shallow copy without the overrides, whose attributes and buffers can be replaced."""
+    vars(twin := object.__new__(type(target))).update(vars(target))
+    vars(twin).update({name: dict(value) for name, value in vars(target).items() if name in ("_buffers", "_modules")})
+    _remove_overrides(twin)
+    return twin
+
+
 def restore(env: object) -> None:
     """Removes every override from an env and its workers."""
     stack = unwrap(env)
     for target in (*(layer.target for layer in stack.layers), stack.base, stack.gym_env, stack.core):
         if target is not None:
-            for name, value in vars(target).pop("_rleval_originals", {}).items():
-                del vars(target)[name]
-                if value is not None:
-                    vars(target)[name] = value
+            _remove_overrides(target)
     forget_parents(stack)
     if stack.is_container and not stack.is_closed:
         map_workers(stack, restore)

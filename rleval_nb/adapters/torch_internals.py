@@ -1,15 +1,18 @@
-"""Private parts of torch and tensordict: compiled and lazy modules, hooks."""
+"""Private parts of torch and tensordict: compiled, distributed, parametrised and lazy modules, hooks."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
+from tensordict.nn import CudaGraphModule
 from torch import nn
 from torch.nn.modules import module as module_globals
 from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.utils import parametrize
 
 COMPILED_PREFIX = "_orig_mod"
+PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
 def as_array(value: Any) -> np.ndarray:
@@ -21,11 +24,15 @@ def as_array(value: Any) -> np.ndarray:
 
 
 def uncompiled(target: Any) -> Any:
-    """What torch.compile was given, or the target itself."""
+    """What torch.compile, compile_with_warmup or CudaGraphModule was given, or the target itself."""
     while True:
         if isinstance(target, nn.Module):
             members = target._modules  # TorchScript's has no get
             inner = members[COMPILED_PREFIX] if COMPILED_PREFIX in members else None  # noqa: SIM401
+        elif isinstance(target, CudaGraphModule):
+            inner = target.module
+        elif getattr(getattr(target, "__code__", None), "co_qualname", "").startswith("compile_with_warmup."):
+            inner = getattr(target, "__wrapped__", None)
         else:
             inner = getattr(target, "__dict__", {}).get("_torchdynamo_orig_callable")
         if inner is None:
@@ -33,14 +40,45 @@ def uncompiled(target: Any) -> Any:
         target = inner
 
 
-def strip_compilation(module: nn.Module) -> None:
-    """Makes a module that is ours to change run eagerly. Under a dispatch mode, compiled code that it
-    shares with the training policy would be dropped for both."""
+class Alone(nn.Module):
+    """Takes the place of a data-parallel wrapper, with the same names for the weights and no process group."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+        vars(self).update({name: getattr(module, name) for name in ("in_keys", "out_keys") if hasattr(module, name)})
+
+    def forward(self, *args: object, **kwargs: object) -> object:
+        return self.module(*args, **kwargs)
+
+
+def innermost(policy: Any) -> Any:
+    """The policy inside any compiled or data-parallel wrapper."""
+    policy = uncompiled(policy)
+    return innermost(policy.module) if isinstance(policy, (*PARALLEL, Alone)) else policy
+
+
+def _uncached(name: str) -> property:
+    def write(module: Any, value: torch.Tensor) -> None:
+        module.parametrizations[name].right_inverse(value)
+
+    return property(lambda module: module.parametrizations[name](), write)
+
+
+def stand_alone(module: nn.Module) -> None:
+    """Makes a module that is ours to change run eagerly, and past the cache of parametrisations.
+
+    Under a dispatch mode, compiled code that it shares with the training policy would be dropped for both. A copy of a
+    parametrised module has the original's key in that cache.
+    """
     vars(module).pop("_compiled_call_impl", None)
+    if parametrize.is_parametrized(module):
+        cls, members = type(module), {name: _uncached(name) for name in module._modules["parametrizations"]._modules}  # type: ignore[union-attr]
+        module.__class__ = type(cls.__name__, cls.__bases__, {**members, "__module__": cls.__bases__[0].__module__})
     for name, child in module._modules.items():
         if child is not None:
             module._modules[name] = child = uncompiled(child)
-            strip_compilation(child)
+            stand_alone(child)
 
 
 def forward_hooks(module: nn.Module) -> list[Callable[..., object]]:

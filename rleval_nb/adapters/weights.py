@@ -17,7 +17,7 @@ from torch.nn.parameter import is_lazy
 
 from rleval_nb.adapters import draws, torch_internals
 from rleval_nb.adapters.references import is_library
-from rleval_nb.errors import EvaluationError
+from rleval_nb.errors import EvaluationError, listed
 from rleval_nb.records import Finding
 
 # What state dicts and TorchRL's WeightStrategy call a module's extra state.
@@ -64,6 +64,10 @@ def _slots(module: nn.Module) -> Iterator[tuple[str, torch.Tensor, bool]]:
 
 def tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
     return {name: tensor for name, tensor, _ in _slots(module)}
+
+
+def saved_names(module: nn.Module) -> list[str]:
+    return [name for name, _, saved in _slots(module) if saved]
 
 
 def _with_extra_state(module: nn.Module) -> dict[str, nn.Module]:
@@ -130,7 +134,7 @@ def adopt_attributes(
     """Takes the arrays of another module. A number that differs may be state, or a setting for evaluation."""
     numbers = [name for name, value in offered.items() if type(value) in (int, float)]
     differing = [name for name in numbers if type(own.get(name)) in (int, float) and own[name] != offered[name]]
-    text = f"The weights have other values for {_listed(differing)}, and the evaluator's policy kept its own. "
+    text = f"The weights have other values for {listed(differing)}, and the evaluator's policy kept its own. "
     text += "If they are learnt or scheduled, register them as buffers."
     arrays = {name: value for name, value in offered.items() if is_array(value)}
     return {**own, **arrays}, [Finding("uncaptured-attribute", text)] if differing else []
@@ -174,21 +178,16 @@ def completed(weights: Weights, module: nn.Module) -> tuple[Weights, list[Findin
     return Weights(weights.tensors | unsaved, weights.extra_state | lacking, attributes), findings
 
 
-def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-    return ", ".join(f"'{name}'" for name in names[:5]) + more
-
-
 def check_fit(weights: Weights, module: nn.Module, model_id: str = "policy") -> dict[str, torch.Tensor]:
     """Returns the module's own tensors."""
     slots = {name: (tensor, saved) for name, tensor, saved in _slots(module)}
     problems = []
     if missing := [name for name, (_, saved) in slots.items() if saved and name not in weights.tensors]:
-        problems.append(f"missing {_listed(missing)}")
+        problems.append(f"missing {listed(missing)}")
     unexpected = [name for name in weights.tensors if name not in slots]
     unexpected += [_join(name, "_extra_state") for name in weights.extra_state if name not in _with_extra_state(module)]
     if unexpected:
-        problems.append(f"unexpected {_listed(unexpected)}")
+        problems.append(f"unexpected {listed(unexpected)}")
     for name, (slot, _) in slots.items():
         given = weights.tensors.get(name)
         if given is not None and not is_lazy(slot) and given.shape != slot.shape:

@@ -2,7 +2,7 @@
 
 import copy
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -26,6 +26,7 @@ class Context:
     success_key: Key | None
     from_factory: bool
     keeps_steps: bool  # whether metrics_fn may read all that the policy writes
+    shared: Sequence[object] = ()  # what policy_factory could reach before it ran
 
 
 class Agent(Protocol):
@@ -44,6 +45,8 @@ class Agent(Protocol):
     reads: Sequence[Key] = ()  # the entries that the policy needs, as far as it declares them
     slow_parts: Sequence[str] = ()  # those that run in torch, for the result's provenance
     input_form: str = "observations"  # for the message of an error
+    may_take_shortcuts: bool = True  # otherwise it calls the real policy
+    took_shortcuts: bool = False
 
     def __init__(self, policy: object, context: Context) -> None:
         self.policy, self.context = policy, context
@@ -90,6 +93,18 @@ class Agent(Protocol):
     def start(self, batch: Batch) -> None:
         """Begins a round of episodes, from their first observations."""
         return None
+
+    def state(self) -> Mapping[str, object]:
+        """What acting may change in the policy, as it is now, by name. ``start`` puts it back."""
+        return {}
+
+    def learnt(self) -> Collection[str]:
+        """The names in ``state`` that a checkpoint would hold."""
+        return ()
+
+    def inherited(self) -> Collection[str]:
+        """The names in ``state`` for which the snapshot has another value than the policy was built with."""
+        return ()
 
     def observe(self, step: Step) -> None:
         """Sees what its actions led to, and may add entries of its own."""

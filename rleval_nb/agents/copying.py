@@ -47,10 +47,14 @@ def _deep_copy(policy: object, originals: list[object], memo: dict[int, object])
     for item in originals:
         if isinstance(item, torch.Tensor) and not item.is_leaf:  # such as weight_norm's product
             memo[id(item)] = item.detach().clone()
-    for item in originals:
-        if (inner := torch_internals.uncompiled(item)) is not item and not isinstance(item, types.MethodType):
-            memo[id(item)] = copy.deepcopy(inner, memo)
+        elif isinstance(item, nn.SyncBatchNorm):  # it uses its group only in training
+            memo[id(item.process_group)] = None
     try:
+        for item in reversed(originals):  # the innermost first
+            if isinstance(item, torch_internals.PARALLEL):
+                memo[id(item)] = torch_internals.Alone(copy.deepcopy(item.module, memo))
+            elif (inner := torch_internals.uncompiled(item)) is not item and not isinstance(item, types.MethodType):
+                memo[id(item)] = copy.deepcopy(inner, memo)
         return copy.deepcopy(policy, memo)
     except Exception as error:
         _refuse(f"copying it raised {message_of(error)}")
@@ -65,7 +69,7 @@ def copy_apart(policy: object, hollow: bool = False) -> object:
     duplicate = _deep_copy(policy, originals, _hollows(policy) if hollow else {})
     own: set[int] = set()
     if isinstance(duplicate, nn.Module):
-        torch_internals.strip_compilation(duplicate)
+        torch_internals.stand_alone(duplicate)
         own = {id(parameter) for parameter in duplicate.parameters()}
         for parameter in duplicate.parameters():
             parameter.grad = None
@@ -83,16 +87,16 @@ def copy_apart(policy: object, hollow: bool = False) -> object:
     return duplicate
 
 
-def from_factory(factory: Callable[[Any], object], env: object) -> tuple[object, list[Finding]]:
-    """A policy that is the worker's own, whatever the factory hands out."""
-    held = references.reachable(factory)
-    policy = factory(env)
+def from_factory(factory: Callable[[Any], object], env: object, held: list[object]) -> tuple[object, list[Finding]]:
+    """A policy that is the worker's own, whatever the factory hands out. ``held`` is what that could reach."""
+    policy = torch_internals.uncompiled(factory(env))
     if isinstance(policy, nn.Module):
         loaded = (*policy.modules(), *weights.tensors_of(policy).values(), *weights.attribute_owners(policy).values())
         if not {id(item) for item in held}.isdisjoint(map(id, loaded)):
             return copy_apart(policy), []  # it handed out something live, which loading would overwrite
-        policy = torch_internals.uncompiled(policy)
-        torch_internals.strip_compilation(policy)
+        if any(isinstance(module, torch_internals.PARALLEL) for module in policy.modules()):
+            return copy_apart(policy), []
+        torch_internals.stand_alone(policy)
     text = "policy_factory's policy uses a trainable module from outside, which no snapshot holds. "
     text += "Build a new module in the factory, and pass the live one as the weights."
     shares = references.trainable(held) & references.trainable(references.reachable(policy))

@@ -7,6 +7,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import nn
 
+from rleval_nb.adapters.torch_internals import innermost
 from rleval_nb.agents.base import Context
 from rleval_nb.agents.torch_base import TorchAgent
 from rleval_nb.envs.base import BOOKKEEPING
@@ -44,7 +45,8 @@ class ModuleAgent(TorchAgent):
 
     def __init__(self, policy: object, context: Context) -> None:
         super().__init__(policy, context)
-        self._inputs = _inputs(self._module, [key for key in context.specs.observations if key != context.success_key])
+        observations = [key for key in context.specs.observations if key != context.success_key]
+        self.reads = self._inputs = _inputs(innermost(self._module), observations)
         self._outputs = [action.key for action in context.specs.actions]
         self._dtype = next((p.dtype for p in self._module.parameters() if p.is_floating_point()), None)
 

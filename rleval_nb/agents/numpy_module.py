@@ -27,7 +27,8 @@ class NumPyModuleAgent(ModuleAgent):
         return lambda values: network(values.astype(dtype, copy=False))
 
     def act(self, batch: Batch, infos: Callable[[], Infos]) -> None:
-        if isinstance(batch, ArrayBatch) and self._network is not None:
+        if isinstance(batch, ArrayBatch) and self.may_take_shortcuts and self._network is not None:
+            self.took_shortcuts = True
             batch[self._outputs[0]] = self._network(batch[self._inputs[0]])
         else:
             super().act(batch, infos)

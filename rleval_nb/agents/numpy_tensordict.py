@@ -13,8 +13,6 @@ from tensordict import nn as td
 from torchrl import modules as rl
 
 from rleval_nb.adapters import torch_internals
-from rleval_nb.adapters.draws import redirected_draws
-from rleval_nb.adapters.isolation import Stream
 from rleval_nb.adapters.stacks import keys_of
 from rleval_nb.adapters.torch_internals import as_array
 from rleval_nb.agents.base import Context
@@ -109,27 +107,13 @@ class NumPyTensorDictAgent(TensorDictAgent):
                 needed.update(found.reads)
         return parts
 
-    def _trial(self, parts: list[Part], batch: ArrayBatch) -> list[np.ndarray]:
-        with redirected_draws(Stream(0).generator):
-            for run, _ in parts:
-                run(batch)
-        return [as_array(batch[key]).ravel() for key in self._actions if key in batch]
-
-    def _program(self, batch: ArrayBatch) -> list[Part]:
-        parts = [self._in_torch(self.policy)] if self.context.keeps_steps else self._pruned()
-        if any(name for _, name in parts):
-            return parts
-        # Compares one call with TorchRL's own, in case a later version computes something else.
-        eager: list[Part] = [(partial(self._whole, self.policy), type(self.policy).__name__)]
-        pairs = zip(self._trial(parts, ArrayBatch(batch)), self._trial(eager, ArrayBatch(batch)), strict=False)
-        return parts if all(np.allclose(a, b, 1e-3, 1e-3, equal_nan=True) for a, b in pairs) else eager
-
     def _run(self, batch: Batch) -> None:
-        if not isinstance(batch, ArrayBatch):
+        if not isinstance(batch, ArrayBatch) or not self.may_take_shortcuts:
             return super()._run(batch)
         if (parts := self._programs.get(self._exploration_type)) is None:
-            parts = self._programs[self._exploration_type] = self._program(batch)
+            parts = [self._in_torch(self.policy)] if self.context.keeps_steps else self._pruned()
+            self._programs[self._exploration_type] = parts
         if parts is not self._parts:
-            self._parts, self.slow_parts = parts, [name for _, name in parts if name]
+            self._parts, self.slow_parts, self.took_shortcuts = parts, [name for _, name in parts if name], True
         for run, _ in parts:
             run(batch)

@@ -18,4 +18,4 @@ def kind_of(policy: object) -> type[Agent] | None:
 
 def has_state(policy: object) -> bool:
     """Whether it is a policy with something to capture."""
-    return (kind := kind_of(policy)) is not None and kind.has_state(policy)
+    return (kind := kind_of(policy)) is not None and kind.has_state(uncompiled(policy))

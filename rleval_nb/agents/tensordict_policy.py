@@ -15,6 +15,7 @@ from torchrl.envs import TensorDictPrimer
 from torchrl.modules.utils import get_primers_from_module
 
 from rleval_nb.adapters.stacks import keys_of, transform_layers
+from rleval_nb.adapters.torch_internals import innermost
 from rleval_nb.agents.base import Context
 from rleval_nb.agents.torch_base import TorchAgent
 from rleval_nb.envs.batch import Batch, Infos, Step, TensorDictFunction
@@ -43,6 +44,7 @@ class TensorDictAgent(TorchAgent):
 
     @staticmethod
     def accepts(policy: object) -> bool:
+        policy = innermost(policy)
         if isinstance(policy, TensorDictModuleBase) or not isinstance(policy, nn.Module) or hasattr(policy, "in_keys"):
             return callable(policy)
         forward = None if isinstance(policy, torch.jit.ScriptModule) else type(policy).forward

@@ -1,6 +1,6 @@
 """What the kinds share whose policy is torch code. The worker's copy runs uncompiled and in eval mode."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
@@ -9,9 +9,11 @@ from tensordict.nn import set_composite_lp_aggregate
 from torch import nn
 
 from rleval_nb.adapters import draws, references, torch_internals, weights
+from rleval_nb.adapters.fingerprints import differing, fingerprints
 from rleval_nb.adapters.weights import Weights
 from rleval_nb.agents.base import Agent, Context
 from rleval_nb.agents.copying import copy_apart
+from rleval_nb.agents.memory import Memory
 from rleval_nb.envs.batch import Batch
 from rleval_nb.errors import EvaluationError
 from rleval_nb.records import Finding
@@ -35,7 +37,7 @@ class TorchAgent(Agent):
 
     @classmethod
     def template(cls, policy: object) -> object:
-        return copy_apart(policy, hollow=cls.has_state(policy))
+        return copy_apart(policy, hollow=cls.has_state(torch_internals.uncompiled(policy)))
 
     @staticmethod
     def has_state(policy: object) -> bool:
@@ -48,7 +50,7 @@ class TorchAgent(Agent):
         draws.drop_own_generators(self._module)
         modules = list(self._module.modules())
         self._attributes = weights.attributes_of(self._module)
-        self._has_user_code = not all(references.is_library(type(module)) for module in modules)
+        self._memory_at_start = Memory(policy, context.shared)
         self._aggregates = torch_internals.log_prob_aggregation(self._module)
         self._fresh: Weights | None = None
         self._initial: Weights | None = None
@@ -88,5 +90,19 @@ class TorchAgent(Agent):
             self._fresh = None  # holds no snapshot between evaluations
 
     def start(self, batch: Batch) -> None:
-        if self._has_user_code and self._fresh is not None:  # which may have changed itself in the last round
-            self.load(self._fresh, self._module)
+        if self._memory_at_start:  # the user's own code, which may have changed the policy in the last round
+            self._memory_at_start.restore()
+            if self._fresh is not None:
+                self.load(self._fresh, self._module)
+
+    def state(self) -> Mapping[str, object]:
+        return self._memory_at_start.state() | weights.tensors_of(self._module) if self._memory_at_start else {}
+
+    def learnt(self) -> Collection[str]:
+        return weights.saved_names(self._module)
+
+    def inherited(self) -> Collection[str]:
+        given = {} if self._fresh is None else self._fresh.attributes
+        return [name for name in given if name not in self._attributes] + differing(
+            fingerprints(given), fingerprints(self._attributes)
+        )

@@ -1,5 +1,6 @@
-"""Whether the evaluation's thread touches a global random generator, which it shares with training."""
+"""Whether the evaluation's thread touches what it shares with training: global generators, an env, a log."""
 
+import os
 import random
 from collections.abc import Iterator
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 
 from rleval_nb.adapters import references, stacks
+from rleval_nb.adapters.logs import SUFFIX
 from rleval_nb.checks.base import Check
 from rleval_nb.records import Finding
 from rleval_nb.rollout.job import Job, Outcome
@@ -28,7 +30,8 @@ def _global_generator(item: object) -> str | None:
 
 
 class Generators(Check):
-    codes = ("global-generator", "global-seed", "vmas-generators")
+    codes = ("global-generator", "global-seed", "vmas-generators", "shared-env", "copied-env", "diverted-log")
+    title = "Training is left alone"
 
     def on_setup(self, setup: Setup) -> Iterator[Finding]:
         instances = setup.envs.instances
@@ -51,6 +54,14 @@ class Generators(Check):
             text = "Building a VMAS env swaps the global random generators for a moment, which disturbs any "
             text += "training that runs just then. Use backend='process', or evaluate once before training."
             yield Finding("vmas-generators", text)
+        for path in sorted(instances.logs.diverted):
+            text = f"The env factory opens '{os.path.basename(path)}', which is in use, as by training's Monitor. "
+            yield Finding("diverted-log", f"{text}The evaluation writes to that name plus '{SUFFIX}'.", is_note=True)
+        if instances.loan is not None:
+            yield instances.loan
+        if instances.draws.kept_seeding and not (instances.draws.undid_seeding or instances.draws.owns_process):
+            text = "The env, the policy or a factory calls torch.manual_seed. That seeds the evaluation's own "
+            yield Finding("global-seed", f"{text}generators, and none of training's, CPU or GPU.", is_note=True)
         if instances.draws.undid_seeding and not instances.draws.owns_process:
             text = (
                 "The env or a factory seeds torch's global generator. That was undone at once, but a draw by training "

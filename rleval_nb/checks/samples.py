@@ -6,21 +6,33 @@ import numpy as np
 
 from rleval_nb.checks.base import Check
 from rleval_nb.records import Evaluation, Finding, Normalizer, is_reward
+from rleval_nb.rollout.job import Job, Outcome
+from rleval_nb.rollout.setup import Setup
 
 TOO_FEW_SAMPLES = 30
 EARLY_SAMPLES = 1_000
+_FULL = 0.95  # of the limit of a count that decays
 
 
 def running(evaluation: Evaluation, least: float = 0) -> Iterator[tuple[Normalizer, bool]]:
     """Each running normaliser of observations with at least so many samples, and whether it is still early."""
     for each in evaluation.normalizers:
         # Constants make no claim about the data, and rewards do not reach the return through these.
-        if each.count is not None and each.count >= least and not is_reward(each.key):
-            yield each, each.count < EARLY_SAMPLES
+        if each.count is not None and not is_reward(each.key):
+            is_full = each.window is not None and each.count >= _FULL * each.window
+            if is_full or each.count >= least:
+                yield each, not is_full and each.count < EARLY_SAMPLES
 
 
-class Samples(Check):
-    codes = ("few-samples", "static-statistics")
+class StatisticsCheck(Check):
+    title = "The statistics are sound"
+
+    def applies(self, setup: Setup, job: Job, outcome: Outcome) -> bool:
+        return bool(outcome.statistics)
+
+
+class Samples(StatisticsCheck):
+    codes = ("few-samples", "static-statistics", "own-statistics", "pooled-statistics", "stale-weights-dict")
 
     def on_result(self, evaluation: Evaluation, previous: Evaluation | None) -> Iterator[Finding]:
         earlier = previous.normalizers if previous and evaluation.step > previous.step else ()

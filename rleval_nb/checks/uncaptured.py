@@ -5,13 +5,19 @@ from collections.abc import Iterator
 import torch
 
 from rleval_nb.adapters import references, stacks, weights
+from rleval_nb.adapters.fingerprints import differing
+from rleval_nb.adapters.outside import OWN, outside_state
 from rleval_nb.checks.base import Check
+from rleval_nb.checks.state import CHANGED, TITLE
+from rleval_nb.errors import listed
 from rleval_nb.records import Finding
+from rleval_nb.rollout.job import Job, Outcome
 from rleval_nb.rollout.setup import Setup
 
 
 class Uncaptured(Check):
-    codes = ("live-module", "uncaptured-state", "uncaptured-attribute")
+    codes = ("live-module", "uncaptured-state", "uncaptured-attribute", "no-weights", "missing-extra-state")
+    title = TITLE
 
     def on_setup(self, setup: Setup) -> Iterator[Finding]:
         policy, live = setup.agent.policy, references.trainable(setup.captured_by_factory)
@@ -29,3 +35,16 @@ class Uncaptured(Check):
                 "If training changes any, register them as buffers."
             )
             yield Finding("uncaptured-attribute", text)
+
+    def on_rollout(self, setup: Setup, job: Job, outcome: Outcome) -> Iterator[Finding]:
+        if not job.contents.outside:
+            return
+        memory = {f"{OWN}.{name}" for name in setup.remembered.get(CHANGED, ())}
+        names = differing(job.contents.outside, outside_state(setup.agent.policy))
+        names = [name for name in names if name.partition("[")[0] not in memory]
+        if setup.config.policy_factory is not None:  # whose policy may be set up otherwise on purpose
+            names = [name for name in names if not name.startswith(f"{OWN}.") and "'s " not in name]
+        if names:
+            text = f"The policy reads {listed(sorted(names))}, which no snapshot holds, and which had another value at "
+            text += "the request than in the evaluation. Make it a buffer of the policy, or a number or an array on it."
+            yield Finding("uncaptured-state", text)

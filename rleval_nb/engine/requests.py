@@ -94,7 +94,7 @@ class Score(Request[Evaluation]):
             outcome.findings.append(Finding("off-curve", text, is_note=True))
         if previous and (previous.counted or self.counted or aside):
             previous = None
-        draft = replace(scorer.score(job, outcome, previous), counted=self.counted, aside=aside)
+        draft = scorer.score(job, outcome, previous, counted=self.counted, aside=aside)
         large = tuple(each for each in draft.normalizers if each.size > MAX_FEATURES)
         kept = Snapshot(replace(job.contents.as_applied(outcome.statistics), normalizers=large), job.step)
         keepable, warning = _keepable(kept, journal.folder is not None)
@@ -151,7 +151,7 @@ class Confirm(_Revisit[Evaluation]):
         return replace(super().job(history), settings=replace(self.settings, seed=seed))
 
     def conclude(self, job: Job, outcome: Outcome, scorer: Scorer, journal: Writer) -> Evaluation:
-        return replace(scorer.score(job, outcome, None), counted=self.counted, confirms=self.result.id)
+        return scorer.score(job, outcome, None, counted=self.counted, confirms=self.result.id)
 
     def publish(self, conclusion: Evaluation, journal: Writer) -> Evaluation:
         return journal.add_evaluation(conclusion)

@@ -2,18 +2,24 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 
+from rleval_nb.adapters import compiling
+from rleval_nb.adapters.fingerprints import fingerprint, fingerprints
 from rleval_nb.adapters.isolation import Draws
+from rleval_nb.checks.base import Check
+from rleval_nb.checks.inspection import attempt, verdicts
 from rleval_nb.checks.registry import CHECKS
 from rleval_nb.engine.python_warnings import warnings_as_notes
 from rleval_nb.errors import EvaluationError, message_of
 from rleval_nb.normalizers.registry import kind_named
-from rleval_nb.records import EPISODE, Evaluation, Finding, Normalizer, key_label
+from rleval_nb.records import EPISODE, SUCCESS_FIELDS, Evaluation, Finding, Normalizer, key_label
 from rleval_nb.result import BUILT_IN_METRICS, SUCCESS_RATES
 from rleval_nb.rollout.job import Job, Outcome, WorkerConfig
 from rleval_nb.rollout.transitions import padded
@@ -27,10 +33,12 @@ class Scorer:
     feature_names: Mapping[str, tuple[str, ...]]
     log_prefix: str
     mute: frozenset[str]
+    checks: list[Check] = field(default_factory=lambda: [check() for check in CHECKS])
 
     def _metrics(self, job: Job, outcome: Outcome) -> dict[str, float]:
         if self.metrics_fn is None:
             return {}
+        compiling.wait(bool)
         try:
             batch = padded([episode.steps for episode in outcome.episodes])
             with Draws(owns_process=False).isolated(job.settings.exploration_type, self.config.aggregates_log_probs):
@@ -78,13 +86,14 @@ class Scorer:
                 data_scale=None if own is None else own.astype(np.float32),
                 inputs=moments.summary() if moments else None,
                 feature_names=names,
+                window=kind.window(each.config),
             )
         if unused := sorted(self.feature_names.keys() - {key_label(each.key) for each in outcome.statistics}):
             text = f"feature_names names {unused}, which no normaliser covers."
             outcome.findings.append(Finding("bad-feature-names", text, is_note=True))
 
-    def score(self, job: Job, outcome: Outcome, previous: Evaluation | None) -> Evaluation:
-        """``previous`` is an evaluation before this one, if both have real training steps."""
+    def score(self, job: Job, outcome: Outcome, previous: Evaluation | None, **place: Any) -> Evaluation:
+        """``previous`` is an evaluation before it, if both have real training steps. ``place`` are more fields."""
         config = self.config.for_job(job)
         if (key := config.success_key) and not outcome.saw_success:
             entries = ", ".join(f"'{key_label(each)}'" for each in outcome.entries)
@@ -92,7 +101,8 @@ class Scorer:
                 f"success_key={key_label(key)!r} appeared neither among the env's entries nor in its info dicts. "
                 f"Check the name, and make the env report it on failures too. It gives: {entries}."
             )
-        episodes = outcome.episodes
+        episodes, weights = outcome.episodes, job.contents.policy
+        unmeasured = {name: [e.index for e in episodes if name in e.unmeasured] for name in SUCCESS_FIELDS}
         sources = ", ".join(dict.fromkeys(each.source for each in outcome.statistics)) or None
         provenance = {"weights": job.contents.sources["weights"], "statistics": sources, **outcome.provenance}
         with warnings_as_notes() as notes:
@@ -107,9 +117,15 @@ class Scorer:
                 log_prefix=self.log_prefix,
                 time=time.time(),
                 seconds=outcome.seconds,
+                unmeasured={name: indices for name, indices in unmeasured.items() if indices},
+                weights_checksum=fingerprint(fingerprints(weights.tensors)) if weights and weights.tensors else None,
+                **place,
             )
-            checked = [finding for check in CHECKS for finding in check().on_result(draft, previous)]
+            checked = [f for check in self.checks for f in attempt(check, partial(check.on_result, draft, previous))]
         findings = dict.fromkeys([*job.contents.findings, *outcome.findings, *notes, *checked])
+        draft = replace(
+            draft, provenance={**draft.provenance, "checks": verdicts(CHECKS, outcome.checked, [*findings])}
+        )
         heard = [finding for finding in findings if finding.code not in self.mute]
         warnings = tuple(str(finding) for finding in heard if not finding.is_note)
         return replace(draft, warnings=warnings, notes=tuple(str(finding) for finding in heard if finding.is_note))

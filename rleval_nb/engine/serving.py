@@ -28,8 +28,11 @@ class Server:
     on_progress: Callable[[], None]
 
     def _conclude(self, ticket: Ticket, request: Request[object]) -> object:
-        def on_episode(_index: int, total: float, length: int) -> None:
-            ticket.episodes.append((total, length))
+        places: dict[int, int] = {}  # a job that is played again repeats its episodes
+
+        def on_episode(index: int, total: float, length: int) -> None:
+            place = places.setdefault(index, len(places))
+            ticket.episodes[place : place + 1] = [(total, length)]
             self.on_progress()
 
         start = time.perf_counter()

@@ -2,20 +2,24 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 from tensordict import unravel_key
-from torchrl.data import Categorical, OneHot
+from torchrl.data import Binary, Bounded, Categorical, MultiCategorical, OneHot, TensorSpec
 from torchrl.envs import EnvBase
 
 from rleval_nb.adapters.stacks import batch_rows
+from rleval_nb.adapters.torch_internals import as_array
 from rleval_nb.envs.batch import Batch, Infos, Step
+from rleval_nb.envs.guards import first_action
 from rleval_nb.envs.instances import Instances
 from rleval_nb.errors import EvaluationError
 from rleval_nb.records import Key, key_label
+
+T = TypeVar("T")
 
 # Entries that transforms add, and that are not the task's observations.
 BOOKKEEPING = {"step_count", "episode_reward", "is_init"}
@@ -25,7 +29,7 @@ class Unsupported(Exception):
     """Why a kind cannot run an env that it accepts. The next kind gets to try."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ActionSpec:
     """What an env takes for one row."""
 
@@ -33,14 +37,44 @@ class ActionSpec:
     shape: tuple[int, ...]
     choices: int | None = None  # for a single discrete choice
     one_hot: bool = False
+    start: int = 0  # the first choice
+    bounds: tuple[np.ndarray, np.ndarray] | None = None  # of what ``decode`` gives, if any is finite
+    is_discrete: bool = False  # whether only whole numbers will do, unless it is one-hot
+
+    @classmethod
+    def of(cls, key: Key, spec: TensorSpec, dims: int, start: np.ndarray | int) -> Self:
+        """``dims`` are those of the env's own batch."""
+        shape, one_hot = tuple(spec.shape[dims:]), type(spec) is OneHot
+        is_whole = not (getattr(spec.dtype, "is_floating_point", True) or isinstance(spec, OneHot))
+        if type(spec) in (OneHot, Categorical):
+            bounds = np.array(start, float), np.array(start + spec.n - 1, float)
+            return cls(key, shape, int(spec.n), one_hot, int(start), None if one_hot else bounds, not one_hot)
+        found: list[Any] = []
+        if isinstance(spec, Bounded):
+            found = [as_array(each)[(0,) * dims] for each in (spec.low, spec.high)]
+        elif isinstance(spec, MultiCategorical):
+            found = [start, start + as_array(spec.nvec).reshape(-1, shape[-1] if shape else 1)[0] - 1]
+        elif isinstance(spec, Binary):
+            found = [0, 1]
+        low, high = (np.asarray(each, float) for each in found or (-np.inf, np.inf))
+        is_bounded = np.isfinite(low).any() or np.isfinite(high).any()
+        return cls(key, shape, bounds=(low, high) if is_bounded else None, is_discrete=is_whole)
+
+    def decode(self, actions: np.ndarray) -> np.ndarray:
+        """The numbers that the simulator gets."""
+        return actions.argmax(-1) + self.start if self.one_hot else actions
 
     def convert(self, actions: np.ndarray) -> np.ndarray:
         """Turns actions of another shape into the env's: an index into a one-hot vector, or scores into an index."""
         choices, given, lead = self.choices, actions.shape[1:], self.shape[:-1]
         if choices and self.one_hot and actions.dtype.kind != "f" and given in (lead, (*lead, 1)):
-            return np.eye(choices, dtype=np.int64)[actions.reshape(-1, *lead)]
+            indices = actions.reshape(-1, *lead).astype(np.int64) - self.start
+            if indices.min() < 0 or indices.max() >= choices:
+                span = f"{self.start} to {self.start + choices - 1}"
+                raise EvaluationError(f"The policy's '{key_label(self.key)}' is outside the action space, {span}.")
+            return np.eye(choices, dtype=np.int64)[indices]
         if choices and not self.one_hot and given == (*self.shape, choices):
-            return actions.argmax(-1)
+            return actions.argmax(-1) + self.start
         if math.prod(given) == math.prod(self.shape):
             return actions.reshape(-1, *self.shape)
         raise EvaluationError(
@@ -62,11 +96,8 @@ class Specs:
     def of(cls, env: EnvBase) -> Self:
         leaves = env.observation_spec.items(True, True)
         observations = {unravel_key(key): getattr(spec.dtype, "is_floating_point", False) for key, spec in leaves}
-        actions = []
-        for key in env.action_keys:
-            spec = env.full_action_spec[key]
-            choices = int(spec.n) if type(spec) in (OneHot, Categorical) else None
-            actions.append(ActionSpec(key, tuple(spec.shape[env.ndim :]), choices, type(spec) is OneHot))
+        start = first_action(env) if len(env.action_keys) == 1 else 0
+        actions = [ActionSpec.of(key, env.full_action_spec[key], env.ndim, start) for key in env.action_keys]
         return cls(observations=observations, actions=actions, rewards=env.reward_keys, dones=env.done_keys)
 
 
@@ -109,6 +140,20 @@ class EnvBatch(Protocol):
     @abstractmethod
     def infos(self) -> Infos:
         """Gymnasium's ``info`` for each row, from the last reset or step. It may be slow to fetch."""
+
+    def holder(self, row: int) -> tuple[object, int]:
+        """The env that plays a live row of this round, and the row's place in it."""
+        return self.instances.first, row
+
+    def by_row(self, rows: Sequence[int], read: Callable[[object], Sequence[T]]) -> dict[int, T]:
+        """Calls ``read`` once for each env that holds any of the rows. It gives an item for each row, or none."""
+        places = {row: self.holder(row) for row in rows}
+        found = {key: read(env) for key, env in {id(env): env for env, _ in places.values()}.items()}
+        return {row: found[id(env)][place] for row, (env, place) in places.items() if found[id(env)]}
+
+    def shortcut_trial(self, live: np.ndarray) -> Callable[[], str | None] | None:
+        """A function that does the last step's transforms again with the real ones, and names one that differs."""
+        return None
 
     def batch_size(self, wanted: int) -> tuple[int, bool]:
         """The number of rows, and whether each has an env to itself."""

@@ -36,6 +36,12 @@ class Batch(Protocol):
     def to_tensordict(self) -> TensorDictBase:
         """A copy, with one batch dimension."""
 
+    def copy(self) -> "Batch":
+        """With the same arrays."""
+
+    def take(self, rows: np.ndarray) -> "Batch":
+        """A copy of these rows, which shares no array."""
+
 
 class Step(NamedTuple):
     """One step of every row. The values of rows that are not live mean nothing."""
@@ -68,6 +74,13 @@ class ArrayBatch(dict[Key, Any]):
 
     def shape(self, group: tuple[str, ...]) -> tuple[int, ...]:
         return (len(self["done"]),)
+
+    def copy(self) -> "ArrayBatch":
+        return ArrayBatch(self)
+
+    def take(self, rows: np.ndarray) -> "ArrayBatch":
+        with unredirected():
+            return ArrayBatch({key: value[rows] if np.ndim(value) else value for key, value in self.items()})
 
     def _tensordict(self, device: torch.device) -> TensorDictBase:
         return TensorDict({key: as_tensor(value, device) for key, value in self.items()}, self.shape(()))
@@ -121,3 +134,12 @@ class TensorDictBatch:
 
     def to_tensordict(self) -> TensorDictBase:
         return (self.data.reshape(-1) if self.data.ndim > 1 else self.data).clone()
+
+    def copy(self) -> "TensorDictBatch":
+        return TensorDictBatch(self.data.copy(), self._device)
+
+    def take(self, rows: np.ndarray) -> "TensorDictBatch":
+        with unredirected():
+            taken = self.to_tensordict()[torch.as_tensor(rows)].clone()
+            is_whole = self.data.ndim > 1 and len(rows) == self.data.numel()
+            return TensorDictBatch(taken.reshape(self.data.shape) if is_whole else taken, self._device)

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -17,6 +18,7 @@ from rleval_nb.envs.base import EnvBatch, Specs, Unsupported
 from rleval_nb.envs.batch import CPU, ArrayBatch, Batch, Step
 from rleval_nb.envs.instances import Instances
 from rleval_nb.envs.layout import describe
+from rleval_nb.envs.parity import untrue_layer
 from rleval_nb.records import Key
 
 _SIMPLE_SPACES = (gym.spaces.Box, gym.spaces.Discrete)
@@ -70,10 +72,10 @@ def _scalars(values: Sequence[float], dtype: type) -> np.ndarray:
         return np.array([[np.asarray(value).item()] for value in values], dtype)
 
 
-def _decoder(spec: TensorSpec) -> Callable[[np.ndarray], Actions]:
+def _decoder(spec: TensorSpec, start: int) -> Callable[[np.ndarray], Actions]:
     """From TorchRL's form of the actions to Gymnasium's."""
     if isinstance(spec, OneHot):
-        return lambda actions: actions.argmax(-1).tolist()
+        return lambda actions: (actions.argmax(-1) + start).tolist()
     if isinstance(spec, Categorical):
         return lambda actions: actions.astype(np.int64).reshape(-1).tolist()
     return np.array  # a copy, because an env may write to its action
@@ -83,6 +85,8 @@ class GymBatch(EnvBatch):
     """The first env's transforms stand for those of all rows."""
 
     def __init__(self, instances: Instances) -> None:
+        if not instances.may_take_shortcuts:
+            raise Unsupported("a shortcut gave other values than its real transform")
         self.instances, self.specs = instances, Specs.of(instances.view)
         stack, self._layers = stacks.unwrap(instances.view), transforms.known_layers(instances.view)
         if type(stack.core) is SerialEnv:
@@ -96,7 +100,7 @@ class GymBatch(EnvBatch):
         if not isinstance(getattr(stack.gym_env, f"{single}action_space"), _SIMPLE_SPACES):
             raise Unsupported("the actions are not a Box or a Discrete")
         self._columns = _columns(stack.base, getattr(stack.gym_env, f"{single}observation_space"))
-        self._decode = _decoder(stack.base.action_spec)
+        self._decode = _decoder(stack.base.action_spec, self.specs.actions[0].start)
         self._stack = stacks.unwrap(instances.first)
 
     @abstractmethod
@@ -135,8 +139,14 @@ class GymBatch(EnvBatch):
         for key in list(batch):
             if type(key) is tuple and key[0] == "next":
                 outcome.setdefault(key[1] if len(key) == 2 else key[1:], as_array(batch.pop(key)))
+        self._last_step = batch.copy(), outcome.copy()
         self._transform.forward(batch, outcome)
         batch.update(outcome)
         for key in self.specs.rewards:
             batch.pop(key, None)
         return Step(outcome, batch, self._transform.tapped)
+
+    def shortcut_trial(self, live: np.ndarray) -> Callable[[], str | None] | None:
+        if not self._layers:
+            return None
+        return partial(untrue_layer, self._layers, self.instances.frozen, *self._last_step, live.copy())

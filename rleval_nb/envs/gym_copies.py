@@ -42,8 +42,8 @@ class GymCopies(GymBatch):
     def _reset(self, seeds: Sequence[int], live: np.ndarray) -> object:
         rows, draws, first = np.flatnonzero(live).tolist(), self.instances.draws, {}
         self._infos: list[Mapping[str, object]] = [{}] * len(live)
-        self._running = []
-        for row, env in zip(rows, self._envs_for(rows), strict=True):
+        self._running, self._holders = [], dict(zip(rows, self._envs_for(rows), strict=True))
+        for row, env in self._holders.items():
             self.instances.check_cancelled()
             draws.start_env(seeds[row])
             # Gymnasium's own envs never seed torch, and watching for that is slow.
@@ -65,6 +65,9 @@ class GymCopies(GymBatch):
                 raise Cancelled
             observations[row], rewards[row], terminated[row], truncated[row], infos[row] = step(actions[row])
         return self._by_name(), rewards, terminated, truncated
+
+    def holder(self, row: int) -> tuple[object, int]:
+        return self._holders[row], 0
 
     def infos(self) -> Infos:
         return self._infos

@@ -43,6 +43,14 @@ def seed_and_watch(gym_env: Any, seed: int | list[int]) -> None:
         stacks.override(gym_env, "step", lambda action: keeping(step(action)))
 
 
+def action_masks(env: object) -> list[object]:
+    """For each row, what the env's ``action_masks()`` gives, as sb3-contrib has envs say it."""
+    stack = stacks.unwrap(env)
+    if isinstance(stack.core, gym.Env):
+        return [stack.gym_env.get_wrapper_attr("action_masks")()]
+    return [mask for masks in stacks.map_workers(stack, action_masks) for mask in masks]
+
+
 def read(env: object) -> Infos:
     """For each row of a TorchRL env. One that wraps no Gymnasium env has all it says in its entries."""
     stack = stacks.unwrap(env)

@@ -1,20 +1,22 @@
 """The evaluation envs of one worker."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 from torchrl.envs import DoubleToFloat, EnvBase, GymWrapper, TransformedEnv
-from torchrl.record import VideoRecorder
 
 from rleval_nb.adapters import stacks
 from rleval_nb.adapters.isolation import Draws, Stream
-from rleval_nb.envs import claims, vmas
+from rleval_nb.adapters.logs import Logs
+from rleval_nb.envs import claims, guards, recorders, vmas
+from rleval_nb.envs.loans import Loans
 from rleval_nb.errors import Cancelled, EvaluationError
 from rleval_nb.normalizers import freezing
+from rleval_nb.records import Finding, Key
 
 
 class _Spaces(gym.Env[Any, Any]):
@@ -24,13 +26,25 @@ class _Spaces(gym.Env[Any, Any]):
         self.observation_space, self.action_space = env.single_observation_space, env.single_action_space
 
 
+class Sharing(NamedTuple):
+    """What a worker in training's own process knows of training's envs."""
+
+    is_training_env: Callable[[object], bool]
+    loans: Loans
+
+
 class Instances:
     """Builds envs as rows need them, and closes the ones that it built."""
 
-    def __init__(
-        self, source: Any, draws: Draws, *, is_env: Callable[[object], bool], is_training: Callable[[object], bool]
-    ) -> None:
-        self._source, self.draws, self._is_env, self._is_training_env = source, draws, is_env, is_training
+    def __init__(self, source: Any, draws: Draws, *, is_env: Callable[[object], bool], sharing: Sharing | None) -> None:
+        self._source, self.draws, self._is_env, self._sharing = source, draws, is_env, sharing
+        self.logs = Logs()
+        self.loan: Finding | None = None  # what became of an env that training may be using
+        self.metered: Sequence[Key] | None = None  # the rewards to keep accounts of
+        self.may_take_shortcuts = True
+        self._lent: object = None  # the user's own env, which the first stands for
+        self._guarded: set[int] = set()
+        self._check_strangers: Callable[[], None] | None = None
         self._envs: list[Any] = []
         self._wrapped: dict[int, EnvBase] = {}
         self._ready: set[int] = set()  # those that have this evaluation's statistics
@@ -46,7 +60,8 @@ class Instances:
         if isinstance(self._source, str | gym.envs.registration.EnvSpec):
             return gym.make(self._source, disable_env_checker=True)
         vmas_state = list(vmas.shared_state())
-        with self.draws.using(Stream(0)), self.draws.guarding_seeds() if self._guards_seeds else nullcontext():
+        seeds = self.draws.guarding_seeds() if self._guards_seeds else nullcontext()
+        with self.draws.using(Stream(0)), self.logs.guarding(), seeds:
             env = self._source()
         self._guards_seeds = self.draws.undid_seeding  # watching is slow, so stop if nothing showed
         if not self._is_env(env):
@@ -57,12 +72,15 @@ class Instances:
         return env
 
     def _add(self) -> bool:
-        env = self._source if self.is_borrowed else self._build()
-        if self._is_training_env(env):
+        env = self._source if self._is_env(self._source) else self._build()
+        if self._sharing and self._sharing.is_training_env(env):
             raise EvaluationError(
                 "The evaluation env is the training env, or shares a transform with it, so evaluating would change "
                 "training. Pass a function that builds a new env with new transforms."
             )
+        if not self._envs and self._sharing and self._sharing.loans.knows(env):
+            self._lent, self.is_borrowed = env, True
+            env, self.loan = self._sharing.loans.lend(env)
         if self._envs and stacks.unwrap(env).core is stacks.unwrap(self._envs[0]).core:
             self.is_borrowed = True  # the factory hands out one and the same env
             return False
@@ -86,7 +104,22 @@ class Instances:
             if id(env) not in self._ready:
                 freezing.install(env, "env", self.frozen)
                 self._ready.add(id(env))
+        for env in self._envs[:count] if self._ready else ():
+            self._guard(env)
         return self._envs[:count]
+
+    def _guard(self, env: object) -> None:
+        """After the normalisers are frozen, so that its meters stand outside them."""
+        if id(env) not in self._guarded:
+            guards.install(env, self.metered)
+            self._guarded.add(id(env))
+            if self._sharing and env is self._lent:
+                self._check_strangers = self._sharing.loans.watch(env)
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether the first env is a copy of the user's, or should be one, and so has to be made afresh."""
+        return bool(self._sharing and self._lent is not None and self._sharing.loans.sign_of_use(self._lent))
 
     @property
     def first(self) -> Any:
@@ -99,20 +132,22 @@ class Instances:
 
     def freeze(self, frozen: freezing.Frozen) -> set[str]:
         """Begins an evaluation. Returns the ids of the states that found their transform."""
-        self.frozen, self._ready = frozen, {id(self.first)}
-        return freezing.install(self.first, "env", frozen)
+        loaded = freezing.install(first := self.first, "env", frozen)
+        self.frozen, self._ready = frozen, {id(first)}
+        self._guard(first)
+        return loaded
 
     def check_cancelled(self) -> None:
         self.beats += 1
         if self.is_cancelled():
             raise Cancelled
-
-    def recorders(self) -> list[VideoRecorder]:
-        return [layer.target for layer in stacks.unwrap(self.first).layers if isinstance(layer.target, VideoRecorder)]
+        if self._check_strangers is not None:
+            self._check_strangers()
 
     def can_grow(self) -> bool:
         # A recorder expects whole episodes, one after the other.
-        return not self.is_borrowed and not self.recorders() and (len(self._envs) > 1 or self._add())
+        dumps = any(recorders.has_dump(layer.target) for layer in stacks.unwrap(self.first).layers)
+        return not self.is_borrowed and not dumps and (len(self._envs) > 1 or self._add())
 
     def as_torchrl(self, env: object) -> EnvBase:
         """The env itself, or a TorchRL view of a Gymnasium env, with float32 observations."""
@@ -126,18 +161,22 @@ class Instances:
 
     def release(self) -> None:
         """Ends an evaluation. A borrowed env goes back as it came, apart from its frozen normalisers."""
-        self.is_cancelled = lambda: False
+        self.is_cancelled, self._check_strangers, self._ready = lambda: False, None, set()
         claim, self._claim = self._claim, None
         if claim is not None:
             try:
                 for env in self._envs if self.is_borrowed else ():
+                    self._guarded.clear()
                     stacks.restore(env)
+                    if self._sharing and env is self._lent:
+                        self._sharing.loans.returned(env)
             finally:
                 claim.release()
 
     def close(self) -> None:
         built, self._envs = self._envs, []
         self._wrapped.clear()
+        self._guarded.clear()
         vars(self).pop("view", None)
         with ExitStack() as closing:  # one broken env must not keep the others open
             for env in () if self.is_borrowed else built:

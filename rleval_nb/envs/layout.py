@@ -8,9 +8,11 @@ import gymnasium as gym
 from torchrl import envs as rl
 
 from rleval_nb.adapters import stacks
+from rleval_nb.adapters.references import is_library
 from rleval_nb.adapters.stacks import key_pairs, keys_of
+from rleval_nb.envs import games, recorders
 from rleval_nb.normalizers.registry import kind_of
-from rleval_nb.records import Key
+from rleval_nb.records import Key, is_reward
 
 _CARRIERS = (rl.DTypeCastTransform, rl.RenameTransform, rl.CatTensors)
 _ROLES = {"sum": rl.RewardSum, "skip": rl.FrameSkipTransform, "carrier": _CARRIERS}
@@ -33,6 +35,10 @@ class LayerInfo:
     cap: int | None = None
     is_gym_wrapper: bool = False
     resets_itself: bool = False
+    is_own: bool = False  # the user's code
+    passes_rewards: bool = True  # whether it is known to
+    records: bool = False
+    dumps: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,10 +46,19 @@ class Layout:
     name: str
     layers: tuple[LayerInfo, ...]  # innermost first
     seeds_each_row: bool
+    has_mask_method: bool = False
 
     @property
     def has_cap(self) -> bool:
         return any(layer.cap is not None for layer in self.layers)
+
+    @property
+    def has_recorder(self) -> bool:
+        return any(layer.records or layer.dumps for layer in self.layers)
+
+    @property
+    def may_change_rewards(self) -> bool:
+        return not all(layer.passes_rewards for layer in self.layers)
 
     @property
     def description(self) -> str:
@@ -72,9 +87,20 @@ def _name(target: object) -> str:
     return type(target).__name__ + (f"({', '.join(shown)})" if shown else "")
 
 
+def _passes_rewards(target: Any) -> bool:
+    if not isinstance(target, rl.Transform):
+        return games.passes_rewards(target)
+    if (kind := kind_of(target)) and kind.is_running and kind.can_substitute(target):
+        return True
+    writes = any(map(is_reward, keys_of(target.out_keys))) and not isinstance(target, rl.DTypeCastTransform)
+    return is_library(type(target)) and not (writes or isinstance(target, rl.FrameSkipTransform))
+
+
 def _describe_layer(layer: stacks.Layer) -> LayerInfo:
     target = layer.target
     info = partial(LayerInfo, layer.model_id, _name(target), is_gym_wrapper=not isinstance(target, rl.Transform))
+    info = partial(info, is_own=not is_library(type(target)), passes_rewards=_passes_rewards(target))
+    info = partial(info, records=recorders.is_recording_wrapper(target), dumps=recorders.has_dump(target))
     if kind := kind_of(target):
         in_keys, out_keys = (tuple(pair[side] for pair in kind.keys(target)) for side in (0, 1))
         role = "running" if kind.is_running else "other"
@@ -112,9 +138,13 @@ def describe(env: Any, path: str = "env") -> Layout:
     if stack.is_container:
         inner = stacks.map_workers(stack, describe, stack.worker_path)
         names = " + ".join(dict.fromkeys(each.name for each in inner))
-        return Layout(names, inner[0].layers + layers, all(each.seeds_each_row for each in inner))
+        seeds_each_row, masks = (
+            all(getattr(each, name) for each in inner) for name in ("seeds_each_row", "has_mask_method")
+        )
+        return Layout(names, inner[0].layers + layers, seeds_each_row, masks)
     batched = isinstance(stack.core, gym.vector.VectorEnv) or (stacks.batch_rows(stack.base) or 1) > 1
-    return Layout(_core_name(stack.core), layers, not batched)
+    has_masks = isinstance(stack.core, gym.Env) and stack.gym_env.has_wrapper_attr("action_masks")
+    return Layout(_core_name(stack.core), layers, not batched, has_masks)
 
 
 def follow(layout: Layout, model_id: str, key: Key) -> tuple[Key, int | None] | None:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from rleval_nb.envs.layout import LayerInfo, Layout
-from rleval_nb.records import Finding, Key, is_reward
+from rleval_nb.records import Key, is_reward
 
 
 @dataclass
@@ -12,7 +12,7 @@ class RewardPlan:
     keys: list[Key]
     taps: dict[Key, str] = field(default_factory=dict)  # read just before this layer, instead of at the end
     bypassed: set[tuple[str, Key]] = field(default_factory=set)  # running normalisers that let it through
-    findings: list[Finding] = field(default_factory=list)
+    counted: list[LayerInfo] = field(default_factory=list)  # those that say they change it, before it is read
 
 
 def _reaches_policy(layers: Sequence[LayerInfo], key: Key, policy_keys: Collection[Key]) -> bool:
@@ -26,7 +26,6 @@ def _reaches_policy(layers: Sequence[LayerInfo], key: Key, policy_keys: Collecti
 
 
 def _plan_key(plan: RewardPlan, layers: Sequence[LayerInfo], key: Key, policy_keys: Collection[Key]) -> None:
-    counted = []
     for position, layer in enumerate(layers):
         later = layers[position + 1 :]
         # Under a frame skip, a sum sees only some of the frames that a step is paid for.
@@ -38,7 +37,7 @@ def _plan_key(plan: RewardPlan, layers: Sequence[LayerInfo], key: Key, policy_ke
         if key not in layer.out_keys or layer.role == "carrier":
             continue
         if layer.role != "running":
-            counted.append(layer)
+            plan.counted.append(layer)
         elif layer.is_gym_wrapper:
             continue  # Gymnasium's is always bypassed
         elif layer.substitutable and not _reaches_policy(later, key, policy_keys):
@@ -46,11 +45,6 @@ def _plan_key(plan: RewardPlan, layers: Sequence[LayerInfo], key: Key, policy_ke
         else:
             plan.taps[key] = layer.model_id
             break
-    if counted:
-        names = ", ".join(f"{layer.name} at {layer.model_id}" for layer in counted)
-        cure = "For the task's own reward, leave it out of the evaluation env, or put a RewardSum before it."
-        text = f"The returns include reward clipping or scaling: {names}. {cure}"
-        plan.findings.append(Finding("changed-reward", text))
 
 
 def plan_rewards(
@@ -65,5 +59,5 @@ def plan_rewards(
                 earlier = RewardPlan([old])
                 _plan_key(earlier, layout.layers[:position], old, ())
                 plan.bypassed |= earlier.bypassed
-                plan.findings += earlier.findings
+                plan.counted += earlier.counted
     return plan

@@ -1,6 +1,7 @@
 """What the kinds share that step real TorchRL envs with their real transforms: the general path."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -31,9 +32,15 @@ def _seed_worker(env: EnvBase, draws: Draws | None, seeds: Sequence[int]) -> Non
     with draws.using(stream := Stream(seeds[0])):
         seed_rows(env, draws, seeds)
     base = stacks.unwrap(env).base
-    for name in ("_step", "_reset"):
-        in_stream: Callable[..., object] = draws.using(stream)(stacks.original(base, name))
-        stacks.override(base, name, in_stream)
+    current, new = stacks.attached(base, "_rleval_stream")
+    current["stream"] = stream
+
+    def in_stream(method: Callable[..., object], *args: object, **kwargs: object) -> object:
+        with draws.using(current["stream"]):
+            return method(*args, **kwargs)
+
+    for name in ("_step", "_reset") if new else ():
+        stacks.override(base, name, partial(in_stream, getattr(base, name)))
 
 
 def seed_rows(env: EnvBase, draws: Draws | None, seeds: Sequence[int]) -> None:

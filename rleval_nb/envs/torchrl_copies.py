@@ -42,5 +42,8 @@ class TorchRLCopies(TorchRLBatch):
     def _holders(self, live: np.ndarray) -> Sequence[EnvBase | None]:
         return [self._envs[row] if is_live else None for row, is_live in enumerate(live)]
 
+    def holder(self, row: int) -> tuple[object, int]:
+        return self._envs[row], 0
+
     def infos(self) -> Infos:
         return [infos.read(self._envs[row])[0] if row in self._envs else {} for row in range(len(self._outcomes))]

@@ -71,6 +71,8 @@ class NormalizerKind(Protocol[T]):
 
     is_running: bool = True  # False for constants
     keeps_squares: bool = False  # whether its variance is a difference of averages, which can cancel
+    is_biased: bool = False  # whether the scale that it applies may be far above the data's own
+    rounding: float = 1e-4  # the spread that it may find in a constant, as a share of that
 
     def config(self, target: T) -> Config:
         return {}
@@ -85,8 +87,16 @@ class NormalizerKind(Protocol[T]):
         return config.get("eps", 0.0) ** 0.5
 
     def data_scale(self, raw: Raw, config: Config) -> np.ndarray | None:
-        """The data's own spread, where the applied scale is biased."""
+        """The data's own spread, without a floor or a bias."""
         return None
+
+    def window(self, config: Config) -> float | None:
+        """The limit of a count that decays."""
+        return None
+
+    def run(self, target: T, values: Mapping[Key, np.ndarray]) -> dict[Key, np.ndarray]:
+        """What the real, frozen normaliser makes of one value for each key. Only ``substitute`` needs it."""
+        return {}
 
     def from_state(self, state: Mapping[str, object], key: Key) -> Raw | None:
         """Finds one key's statistics in a flat state dict, extra state included."""

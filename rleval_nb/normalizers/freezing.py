@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import nn
@@ -13,7 +14,7 @@ from rleval_nb.errors import EvaluationError
 from rleval_nb.normalizers.base import Affine
 from rleval_nb.normalizers.registry import kind_of
 from rleval_nb.normalizers.statistics import Statistics
-from rleval_nb.records import Key
+from rleval_nb.records import Key, is_reward
 
 ByModel = Mapping[str, Mapping[Key, Statistics]]
 
@@ -26,6 +27,7 @@ class Frozen:
     affines: Mapping[str, Mapping[Key, Affine]]
     states: Mapping[str, Weights]
     taps: Mapping[Key, str]  # rewards that are read just before a layer
+    substitutes: bool = True  # otherwise the real normalisers of observations run
 
 
 def _write_layer(layer: stacks.Layer, statistics: ByModel) -> None:
@@ -73,7 +75,8 @@ def _freeze_layer(layer: stacks.Layer, frozen: Frozen) -> bool:
     if (kind := kind_of(target)) is None or not kind.keys(target):
         return False
     kind.freeze(target)
-    if not kind.can_substitute(target):
+    runs_itself = not (frozen.substitutes or all(is_reward(key) for key, _ in kind.keys(target)))
+    if runs_itself or not kind.can_substitute(target):
         _write_layer(layer, frozen.statistics)
         return True
     affines, new = stacks.attached(target, "_rleval_affines")
@@ -82,6 +85,21 @@ def _freeze_layer(layer: stacks.Layer, frozen: Frozen) -> bool:
     if new:
         kind.substitute(target, affines)
     return new
+
+
+def real_outputs(
+    layer: stacks.Layer, statistics: Mapping[Key, Statistics], series: Mapping[Key, np.ndarray]
+) -> dict[Key, list[np.ndarray]]:
+    """What a frozen twin of a substituted normaliser gives for each of some values."""
+    kind, first = kind_of(layer.target), next(iter(statistics.values()))
+    if kind is None or kind.name != first.kind or not kind.can_substitute(layer.target):
+        return {}
+    _write_layer(
+        stacks.Layer(layer.model_id, twin := stacks.unchanged_twin(layer.target)), {layer.model_id: statistics}
+    )
+    kind.freeze(twin)
+    outputs = [kind.run(twin, dict(zip(series, values, strict=True))) for values in zip(*series.values(), strict=True)]
+    return {key: [each[key] for each in outputs] for key in outputs[0]}
 
 
 def _tap(transform: object, keys: Sequence[Key]) -> None:

@@ -11,6 +11,8 @@ from rleval_nb.records import Key
 
 Wrapper = gym.wrappers.NormalizeObservation | gym.wrappers.NormalizeReward  # or their twins for vector envs
 
+_PRIOR_COUNT = 1e-4  # of the made-up samples, with mean 0 and variance 1, that the moments begin with
+
 
 class _WrapperKind(NormalizerKind[Wrapper]):
     key: str
@@ -62,6 +64,15 @@ class NormalizeObservationKind(_WrapperKind):
     def affine(self, raw: Raw, config: Config) -> Affine:
         return Affine(raw["mean"], np.asarray(np.sqrt(raw["var"] + config["eps"])))
 
+    def data_scale(self, raw: Raw, config: Config) -> np.ndarray | None:
+        prior = _PRIOR_COUNT / max(float(raw["count"]), 1) * (1 + raw["mean"].astype(float) ** 2)
+        variance = raw["var"] - prior
+        return np.asarray(np.sqrt(np.where(variance > 0.05 * prior, variance, 0)))
+
+    def run(self, target: Wrapper, values: Mapping[Key, np.ndarray]) -> dict[Key, np.ndarray]:
+        normalise = getattr(target, "observation" if isinstance(target, gym.Env) else "observations")
+        return {self.key: normalise(values[self.key])}
+
     def substitute(self, target: Wrapper, affines: Mapping[Key, Affine]) -> None:
         def normalise(observation: np.ndarray) -> np.ndarray:
             affine = affines[self.key].as_divisor()
@@ -82,4 +93,4 @@ class NormalizeRewardKind(_WrapperKind):
         return Affine(np.zeros_like(raw["mean"]), np.asarray(np.sqrt(raw["var"] + config["eps"])))
 
     def substitute(self, target: Wrapper, affines: Mapping[Key, Affine]) -> None:
-        stacks.override(target, "step", target.env.step)
+        stacks.override(target, "step", lambda action: target.env.step(action))

@@ -6,16 +6,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import numpy as np
-from torch import nn
 from torchrl.collectors import Collector, MultiCollector
 
 from rleval_nb.adapters import pipes, stacks
-from rleval_nb.adapters.references import is_library
-from rleval_nb.adapters.weights import tensors_of
 from rleval_nb.errors import EvaluationError
 from rleval_nb.normalizers.base import Affine, Config, Raw
 from rleval_nb.normalizers.registry import kind_named, kind_of
-from rleval_nb.records import Finding, Key, key_label
+from rleval_nb.records import Key, key_label
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,9 +144,12 @@ class TrainingStatistics:
         """Whether reading uses pipes that the training thread uses too."""
         return self._has_workers and (self._layout is None or self._layout.in_workers > 0)
 
+    @property
+    def collects_alone(self) -> bool:
+        return isinstance(self._source, Collector) and self._source.is_running()
+
     def read(self) -> Reading:
-        collects_alone = isinstance(self._source, Collector) and self._source.is_running()
-        if self.needs_training_thread and collects_alone:
+        if self.needs_training_thread and self.collects_alone:
             reading = read_env(self.env, "env", "train_env", ask_workers=False)
             reading.unreached = "its collector uses the workers from a background thread"
         else:
@@ -163,11 +163,3 @@ class TrainingStatistics:
     def is_part_of(self, env: object) -> bool:
         """Whether stepping ``env`` would step the training env, or one of its transforms."""
         return not stacks.identities(self.env).isdisjoint(stacks.identities(env))
-
-    def uncaptured(self) -> list[Finding]:
-        """Warns of the user's own transforms that hold state, which may be normalisers that we do not know."""
-        own = [layer.target for layer in stacks.unwrap(self.env).layers if isinstance(layer.target, nn.Module)]
-        names = [type(t).__name__ for t in own if not (is_library(type(t)) or kind_of(t)) and tensors_of(t)]
-        text = f"train_env has state in {', '.join(names)}, which is not a known normaliser and is not captured. "
-        text += "If the policy depends on it, pass it in weights_dict and freeze it in the evaluation env."
-        return [Finding("uncaptured-transform", text)] if names else []

@@ -3,10 +3,13 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from tensordict import TensorDictBase
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
 from torchrl.envs import EnvBase, Transform
 
 from rleval_nb.adapters import stacks
+from rleval_nb.adapters.torch_internals import as_array
 from rleval_nb.errors import EvaluationError
 from rleval_nb.normalizers.base import Affine, Config, NormalizerKind
 from rleval_nb.records import Key
@@ -50,6 +53,13 @@ class TransformKind(NormalizerKind[Transform]):
     def freeze(self, target: Transform) -> None:
         if self.is_running:
             target.freeze()
+
+    def run(self, target: Transform, values: Mapping[Key, np.ndarray]) -> dict[Key, np.ndarray]:
+        pairs = [pair for pair in self.keys(target) if pair[0] in values]
+        target.in_keys, target.out_keys = ([pair[side] for pair in pairs] for side in (0, 1))
+        target.set_missing_tolerance(True)
+        output = target._step(TensorDict(), TensorDict({key: torch.tensor(value) for key, value in values.items()}))
+        return {key: as_array(output[out_key]) for key, out_key in pairs}
 
     def substitute(self, target: Transform, affines: Mapping[Key, Affine]) -> None:
         pairs = self.keys(target)

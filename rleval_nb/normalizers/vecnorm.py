@@ -14,6 +14,7 @@ from rleval_nb.records import Key, key_parts
 
 class VecNormKind(TransformKind):
     name, types, keeps_squares = "VecNorm", (VecNorm,), True
+    rounding = 0.03
     _FIELDS = ("sum", "ssq", "count")
 
     @staticmethod
@@ -43,6 +44,13 @@ class VecNormKind(TransformKind):
         mean, eps = total / count, config["eps"]
         spread = (squares / count - mean.pow(2)).clamp_min(eps).sqrt().clamp_min(eps)
         return Affine(copied(mean.reshape(total.shape)), copied(spread.reshape(total.shape)))
+
+    def data_scale(self, raw: Raw, config: Config) -> np.ndarray | None:
+        total, squares, count = (raw[field].astype(float) for field in self._FIELDS)
+        return np.asarray(np.sqrt(np.maximum(squares / count - (total / count) ** 2, 0))).reshape(total.shape)
+
+    def window(self, config: Config) -> float | None:
+        return 1 / (1 - config["decay"]) if config["decay"] < 1 else None
 
     def pool(self, stacked: Raw, config: Config) -> Raw:
         return {field: np.asarray(values.sum(axis=0)) for field, values in stacked.items()}

@@ -17,6 +17,7 @@ from rleval_nb.records import Key, key_parts
 
 class VecNormV2Kind(TransformKind):
     name, types, keeps_squares = "VecNormV2", (VecNormV2,), True
+    is_biased, rounding = True, 0.01
 
     def read(self, target: VecNormV2) -> dict[Key, Raw]:
         if not target.stateful:

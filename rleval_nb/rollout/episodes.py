@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import compress, count
 from typing import Protocol
 
 import numpy as np
@@ -10,11 +10,13 @@ from tensordict import TensorDictBase
 
 from rleval_nb.adapters.isolation import Draws, Stream
 from rleval_nb.agents.base import Agent
+from rleval_nb.envs import accounts
 from rleval_nb.envs.base import EnvBatch
 from rleval_nb.envs.batch import Batch, Step
+from rleval_nb.envs.games import Account
 from rleval_nb.errors import EvaluationError, message_of
-from rleval_nb.records import Key, key_label, key_parts
-from rleval_nb.rollout.rules import NotFinite, Rules
+from rleval_nb.records import SUCCESS_FIELDS, Key, key_label, key_parts
+from rleval_nb.rollout.rules import SILENT, SUCCESS, UNMEASURED, NotFinite, Rules
 
 _MAX_SEED = 2**63
 
@@ -25,6 +27,9 @@ class Episode:
     record: tuple[float, ...]  # the fields of records.EPISODE
     agent_returns: Mapping[str, np.ndarray]
     steps: TensorDictBase | None = None  # over time, for metrics_fn
+    unmeasured: tuple[str, ...] = ()  # the success fields of the record that the env left open
+    account: Account | None = None
+    is_recorded: bool = False  # whether a recorder's figure has replaced the sum
 
     @property
     def total(self) -> float:
@@ -63,6 +68,12 @@ def _by_group(keys: Sequence[Key], totals: Sequence[np.ndarray], row: int) -> di
     }
 
 
+def _recorded(account: Account | None, total: float) -> float | None:
+    """The figure of the env's own Monitor or RecordEpisodeStatistics, which wins where it differs."""
+    figure = account.recorder.recorded if account and account.recorder else None
+    return figure if account and figure is not None and account.differ(figure, total) else None
+
+
 @dataclass(frozen=True, kw_only=True)
 class EnvironmentLoop:
     agent: Agent
@@ -74,6 +85,7 @@ class EnvironmentLoop:
     seed: int
     seeds_each_row: bool  # otherwise the env takes the first row's seed for all
     hides_last_observation: bool
+    keeps_accounts: bool
 
     def _act(self, batch: Batch, live: np.ndarray) -> None:
         try:
@@ -93,10 +105,12 @@ class EnvironmentLoop:
         seeds = [(self.seed + first + row) % _MAX_SEED for row in range(len(live))]
         recorded = seeds if self.seeds_each_row else seeds[:1] * len(live)
         totals: list[np.ndarray] = []
-        succeeded = np.zeros(len(live), bool)
+        best, last = np.full(len(live), SILENT), np.full(len(live), SILENT)
         try:
             draws.start_env(seeds[0])
             batch = envs.reset(seeds, live)
+            if self.keeps_accounts:
+                envs.by_row(np.flatnonzero(live).tolist(), accounts.open_all)
             env_stream, agent_stream = draws.stream, Stream.for_policy(seeds[0])
             draws.stream = agent_stream
             agent.start(batch)
@@ -118,19 +132,28 @@ class EnvironmentLoop:
                 rules.check_observations(batch, live & ~done if may_end and self.hides_last_observation else live)
                 rewards = rules.rewards(step, live)
                 totals = totals or [np.zeros(reward.shape) for reward in rewards]
-                for total, reward in zip(totals, rewards, strict=True):
-                    total += reward  # a row's total is read when it ends
+                for running, reward in zip(totals, rewards, strict=True):
+                    running += reward  # a row's total is read when it ends
                 if (success := rules.success(step.outcome, envs.infos)) is not None:
-                    succeeded |= success
+                    best, last = np.maximum(best, success), success
                 for observer in observers:
                     observer.on_step(step, rewards, live)
                 if may_end:
-                    for row in (live if at_cap else done & live).nonzero()[0].tolist():
+                    ended = (live if at_cap else done & live).nonzero()[0].tolist()
+                    found = envs.by_row(ended, accounts.read) if self.keeps_accounts else {}
+                    for row in ended:
                         live[row], remaining = False, remaining - 1
-                        at_end = success is not None and success[row]
-                        flags = terminated[row], truncated[row] or at_cap, succeeded[row], at_end
-                        record = recorded[row], headline(totals, row), step_number + 1, *map(bool, flags)
-                        yield Episode(first + row, record, _by_group(rules.reward_keys, totals, row))
+                        total, account = headline(totals, row), found.get(row)
+                        figure, verdicts = _recorded(account, total), (best[row], last[row])
+                        flags = terminated[row], truncated[row] or at_cap, *(each == SUCCESS for each in verdicts)
+                        yield Episode(
+                            first + row,
+                            (recorded[row], total if figure is None else figure, step_number + 1, *map(bool, flags)),
+                            _by_group(rules.reward_keys, totals, row),
+                            unmeasured=tuple(compress(SUCCESS_FIELDS, (each == UNMEASURED for each in verdicts))),
+                            account=account,
+                            is_recorded=figure is not None,
+                        )
                 for observer in observers:
                     observer.on_observation(batch, live)
                 if not remaining:

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from rleval_nb.agents.base import Agent
+from rleval_nb.findings import topic
 from rleval_nb.normalizers.statistics import Statistics
 from rleval_nb.records import Evaluation, Finding, Key, Recording, as_key, key_label
 from rleval_nb.rollout.episodes import Episode
@@ -109,6 +110,7 @@ class Outcome:
     entries: Sequence[Key] = ()  # the env's observations
     recording: Recording | None = None
     seconds: float = 0.0
+    checked: dict[str, str] = field(default_factory=dict)  # by the checks' titles, whether and when they ran
 
 
 OnEpisode = Callable[[int, float, int], None]  # index, return, length
@@ -119,7 +121,8 @@ def merge(outcomes: Sequence[Outcome]) -> Outcome:
     first, *others = outcomes
     for other in others:
         first.episodes += other.episodes
-        first.findings += other.findings
+        heard = {topic(str(finding)) for finding in first.findings}  # each worker names an episode of its own
+        first.findings += [finding for finding in other.findings if topic(str(finding)) not in heard]
         first.saw_success |= other.saw_success
         for key, moments in other.inputs.items():
             first.inputs[key].absorb(moments)

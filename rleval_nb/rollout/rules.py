@@ -3,16 +3,20 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from rleval_nb.adapters.torch_internals import as_array
 from rleval_nb.envs.base import BOOKKEEPING, Specs
 from rleval_nb.envs.batch import Batch, Infos, Step
 from rleval_nb.errors import EvaluationError
 from rleval_nb.records import Key, key_label, key_parts
 
 # A NaN in one of these would vanish in an argmax. Infinities are how masks are written.
-_ACTION_SCORES = ("logits", "probs", "action_value")
+ACTION_SCORES = ("logits", "probs", "action_value")
+# What one step says of success. The highest of an episode is what the episode says.
+SILENT, UNMEASURED, FAILURE, SUCCESS = range(4)
 
 
 @dataclass
@@ -49,6 +53,26 @@ def _every_agent(flags: Sequence[np.ndarray]) -> np.ndarray:
     return np.asarray(np.concatenate([each.reshape(len(each), -1) for each in flags], axis=1).all(axis=1))
 
 
+def _check_whole(values: np.ndarray, live: np.ndarray, key: Key) -> None:
+    if (broken := (values != np.rint(values)).reshape(len(live), -1) & live[:, None]).any():
+        raise EvaluationError(
+            f"The action '{key_label(key)}' is {values.reshape(len(live), -1)[broken][0]:.3g}, where the env takes "
+            "whole numbers. Return the action itself, or for a Discrete space a score for each choice."
+        )
+
+
+def _verdicts(flags: np.ndarray) -> np.ndarray:
+    """For each row, the least of its agents'."""
+    flags = flags.reshape(len(flags), -1)
+    return np.where(flags != flags, UNMEASURED, np.where(flags != 0, SUCCESS, FAILURE)).min(axis=1)
+
+
+def _verdict(flag: Any) -> int:
+    if flag is None or isinstance(flag, bool | int | str):
+        return UNMEASURED if flag is None else SUCCESS if flag else FAILURE
+    return int(_verdicts(np.array([as_array(flag)], float))[0])
+
+
 class Rules:
     """For one evaluation. ``cap`` is the number of steps after which an episode is truncated."""
 
@@ -75,7 +99,7 @@ class Rules:
 
     def check_actions(self, batch: Batch, live: np.ndarray) -> None:
         """Also turns them into the form that the env takes."""
-        for name in _ACTION_SCORES:
+        for name in ACTION_SCORES:
             if batch.get(name) is not None and (scores := batch.array(name)) is not None:
                 _check_finite(scores, live, name, "action", allow_infinite=True)
         for spec in self._actions:
@@ -84,7 +108,10 @@ class Rules:
                 raise EvaluationError(f"The policy wrote no '{name}', which the env needs. Check its out_keys.")
             if not _check_finite(values, live, spec.key, "action"):
                 values = np.nan_to_num(values, posinf=0, neginf=0)  # in a finished row
-            batch.put(spec.key, values if values.shape[1:] == spec.shape else spec.convert(values))
+            values = values if values.shape[1:] == spec.shape else spec.convert(values)
+            if spec.is_discrete and values.dtype.kind == "f":
+                _check_whole(values, live, spec.key)
+            batch.put(spec.key, values)
 
     def rewards(self, step: Step, live: np.ndarray) -> list[np.ndarray]:
         """For each reward key, an array by row and agent."""
@@ -111,12 +138,12 @@ class Rules:
         return done, terminated, truncated
 
     def success(self, outcome: Batch, infos: Callable[[], Infos]) -> np.ndarray | None:
-        """From the env's entry, or else from its infos, which may have the flag on some steps only."""
+        """A verdict for each row, from the env's entry or else from its infos, which may lack it on some steps."""
         if self._success_key is None:
             return None
         if (values := outcome.array(self._success_key)) is not None:
             self.saw_success = True
-            return _every_agent([values])
+            return _verdicts(values)
         name, found = key_parts(self._success_key)[-1], infos()
         self.saw_success = self.saw_success or any(name in info for info in found)
-        return np.array([bool(info.get(name, False)) for info in found])
+        return np.array([_verdict(info[name]) if name in info else SILENT for info in found])

@@ -1,12 +1,15 @@
 """What a worker has built, which stays the same from job to job."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
 
 from rleval_nb.agents.base import Agent
 from rleval_nb.envs.base import EnvBatch
 from rleval_nb.envs.layout import Layout
 from rleval_nb.envs.rewards import RewardPlan
+from rleval_nb.envs.traits import Traits
 from rleval_nb.rollout.episodes import EnvironmentLoop, Observer
 from rleval_nb.rollout.job import Job, WorkerConfig
 from rleval_nb.rollout.rules import Rules
@@ -14,14 +17,34 @@ from rleval_nb.rollout.rules import Rules
 ENDLESS_STEPS = 10_000  # the cap where nothing else gives one
 
 
+class Remedy(Enum):
+    """A slower way to play, for where a check has shown the usual one to give a wrong number."""
+
+    PLAY_ALONE = auto()
+    REAL_POLICY = auto()
+    REAL_TRANSFORMS = auto()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Setup:
     config: WorkerConfig
     envs: EnvBatch
+    obstacle: str | None  # why a faster kind of env could not run it
     layout: Layout
     agent: Agent
     rewards: RewardPlan
     captured_by_factory: list[object]  # what the env's factory could reach before it ran
+    traits: tuple[Traits, ...]  # of its layers as they were built
+    remedies: Collection[Remedy]
+    remembered: dict[str, Any] = field(default_factory=dict)  # by checks, from job to job
+
+    def batch_size(self, job: Job) -> tuple[int, bool]:
+        """The number of rows, and whether each has an env to itself."""
+        return self.envs.batch_size(1 if Remedy.PLAY_ALONE in self.remedies else job.settings.batch_size)
+
+    @property
+    def can_play_alone(self) -> bool:
+        return self.envs.batch_size(1)[0] == 1
 
     def cap(self, job: Job) -> int | None:
         return job.settings.max_steps or (None if self.layout.has_cap else ENDLESS_STEPS)
@@ -39,4 +62,5 @@ class Setup:
             seed=job.settings.seed,
             seeds_each_row=layout.seeds_each_row,
             hides_last_observation=envs.hides_last_observation or any(layer.resets_itself for layer in layout.layers),
+            keeps_accounts=layout.may_change_rewards and self.config.reward_keys is None,
         )

@@ -10,11 +10,12 @@ import gymnasium as gym
 import numpy as np
 
 from rleval_nb.adapters import stacks
-from rleval_nb.envs import vmas
+from rleval_nb.envs import accounts, vmas
+from rleval_nb.envs.base import EnvBatch
 from rleval_nb.envs.batch import Batch, Step
 from rleval_nb.errors import EvaluationError, message_of
 from rleval_nb.records import Recording
-from rleval_nb.rollout.episodes import Observer, headline
+from rleval_nb.rollout.episodes import Episode, Observer, headline
 
 MAX_FRAMES = 1_000
 MAX_SIDE = 640
@@ -54,8 +55,9 @@ def _as_rgb(frame: np.ndarray) -> np.ndarray:
 class Camera(Observer):
     """Watches the one live row of a replay. An episode too long for MAX_FRAMES has frames skipped evenly."""
 
-    def __init__(self, env: object, row: int, length: int, cleanup: ExitStack) -> None:
-        self._env, self._row, self._cleanup = env, row, cleanup
+    def __init__(self, envs: EnvBatch, row: int, length: int, cleanup: ExitStack) -> None:
+        self._envs, self._env, self._row, self._cleanup = envs, envs.instances.first, row, cleanup
+        self._figures: list[float] = []  # a recorder's running sum
         self._stride = math.ceil((length + 1) / MAX_FRAMES)
         self._rewards: list[float] = []
         self._rate = float(_DEFAULT_RATE)
@@ -100,6 +102,9 @@ class Camera(Observer):
 
     def on_step(self, step: Step, rewards: Sequence[np.ndarray], live: np.ndarray) -> None:
         self._rewards.append(headline(rewards, self._row))
+        if self._envs.instances.metered is not None:
+            account = self._envs.by_row([self._row], accounts.read).get(self._row)
+            self._figures += [account.recorder.recorded or 0.0] if account and account.recorder else []
 
     def on_observation(self, batch: Batch, live: np.ndarray) -> None:
         steps = len(self._rewards)
@@ -108,7 +113,8 @@ class Camera(Observer):
             self._encode = self._encode or self._open(frame)
             self._encode(frame)
 
-    def finish(self) -> Recording:
+    def finish(self, episode: Episode) -> Recording:
         self._close()
-        video, rewards = self._file.getvalue(), np.array(self._rewards)
+        video = self._file.getvalue()
+        rewards = np.diff([0.0, *self._figures]) if episode.is_recorded else np.array(self._rewards)
         return Recording(video=video, rewards=rewards, frames_per_second=self._rate, steps_per_frame=self._stride)

@@ -9,8 +9,11 @@ from tensordict import TensorDictBase
 from torch import nn
 
 from rleval_nb.adapters import stacks
+from rleval_nb.adapters.outside import outside_state
+from rleval_nb.adapters.torch_internals import uncompiled
 from rleval_nb.adapters.weights import Weights, completed, copy_weights
 from rleval_nb.agents import registry as agents
+from rleval_nb.envs.traits import TrainingLayers, Traits
 from rleval_nb.errors import EvaluationError
 from rleval_nb.normalizers.statistics import TrainingStatistics
 from rleval_nb.records import Finding
@@ -35,7 +38,7 @@ class Given:
         if weights_dict is not None and not isinstance(weights_dict, Mapping):
             raise TypeError("weights_dict must map model ids, such as 'policy' or 'env.transform[0]', to weights.")
         others = dict(weights_dict or {})
-        policy = others.pop("policy", weights)
+        policy = uncompiled(others.pop("policy", weights))
         for name, value in {"weights": policy, **others}.items():
             is_policy = name == "weights" and (value is None or agents.has_state(value))
             if not is_policy and not isinstance(value, _WEIGHT_TYPES):
@@ -57,9 +60,12 @@ class Sources:
     """The live policy and training env, which are only ever read, and the weights and the step given last."""
 
     def __init__(self, policy: object, train_env: object) -> None:
-        self.policy = policy if agents.has_state(policy) else None
+        self._code = uncompiled(policy)
+        self.policy = self._code if agents.has_state(policy) else None
         self._from_factory = policy is None
         self.training = None if train_env is None else TrainingStatistics(train_env)
+        self._layers = self.training and TrainingLayers(self.training.env)
+        self._training_layers()  # while any workers can still be asked
         self.step: int | None = None
         self.rewinds = Rewinds()
         self.last_entries = LastEntries()
@@ -67,6 +73,18 @@ class Sources:
 
     def is_training_env(self, env: object) -> bool:
         return self.training is not None and self.training.is_part_of(env)
+
+    def _training_layers(self) -> tuple[Traits, ...] | None:
+        """None where they cannot be read, which costs only the check that compares them."""
+        with suppress(Exception):
+            return self._layers.read(not self.training.collects_alone) if self._layers and self.training else None
+        return None
+
+    def _outside(self, given: Given, weights: Weights | None) -> dict[str, int]:
+        code = self._live(given) if self._from_factory else self._code
+        with suppress(Exception):
+            return outside_state(code, weights.attributes if weights else ())
+        return {}
 
     def step_for(self, given: Given) -> int | None:
         own = given.policy.step if isinstance(given.policy, Snapshot) else None
@@ -127,11 +145,11 @@ class Sources:
         if self.training is not None:
             reading, sources = self.training.read(), {"weights": label, "statistics": "train_env"}
             contents = Contents(weights, tuple(reading.statistics), sources=sources, unreached=reading.unreached)
-            findings += [] if others else self.training.uncaptured()
         elif stale:
             text = f"{sorted(stale)} kept the values of an earlier request. Pass them each time, or pass train_env=."
             findings.append(Finding("stale-weights-dict", text))
             others = stale | others
+        contents = replace(contents, training_layers=self._training_layers(), outside=self._outside(given, weights))
         return Snapshot(with_entries(replace(contents, findings=tuple(findings)), others), step)
 
     def remember(self, given: Given) -> None:

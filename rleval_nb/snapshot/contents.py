@@ -7,6 +7,7 @@ import torch
 from tensordict import TensorDictBase
 
 from rleval_nb.adapters.weights import Weights
+from rleval_nb.envs.traits import Traits
 from rleval_nb.normalizers.statistics import Statistics
 from rleval_nb.records import Finding, Normalizer
 
@@ -28,6 +29,9 @@ class Contents:
     unreached: str | None = None
     findings: tuple[Finding, ...] = ()
     normalizers: tuple[Normalizer, ...] = ()  # those of its result that are too large for the run's records
+    # For checks. No file holds these two.
+    training_layers: tuple[Traits, ...] | None = None
+    outside: Mapping[str, int] = field(default_factory=dict)  # fingerprints of what else the policy's code reads
 
     @property
     def size(self) -> int:

@@ -13,11 +13,29 @@ from torch.utils.hooks import RemovableHandle
 from rleval_nb.adapters.weights import tensors_of
 
 T = TypeVar("T")
+_SAMPLED_VALUES = 64
 
 
-def _fingerprint(module: nn.Module) -> list[float]:
-    tensors = [p.detach() for p in module.parameters() if not is_lazy(p) and not p.is_meta]
-    return [float(measure) for tensor in tensors for measure in (tensor.sum(), tensor.norm())]
+class _Sampler:
+    """Copies a few values of each parameter, which any update changes. It never waits for a GPU."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._views: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
+        for each in module.parameters():
+            if not (is_lazy(each) or each.is_meta) and type(each) is nn.Parameter and each.layout == torch.strided:
+                view = each.detach().as_strided((each.numel(),), (1,))[:: 1 + each.numel() // _SAMPLED_VALUES]
+                self._views.setdefault((each.device, each.dtype), []).append(view)
+
+    def sample(self) -> list[torch.Tensor] | None:
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            return None  # the copy would become part of the graph
+        return [torch.cat(views) for views in self._views.values()]
+
+
+def _is_unchanged(module: nn.Module, earlier: list[torch.Tensor] | None) -> bool:
+    if earlier is None or (now := _Sampler(module).sample()) is None or len(now) != len(earlier):
+        return False
+    return all(torch.equal(a.nan_to_num(), b.nan_to_num()) for a, b in zip(now, earlier, strict=True))
 
 
 def _identities(module: nn.Module) -> list[int]:
@@ -28,7 +46,7 @@ class SafePoints:
     """Watches torch's optimisers. Start and stop it on the training thread, which iterates over the hooks.
 
     The end of an optimiser step is safe for the training thread. Another thread can read between two
-    steps, provided that nothing but optimisers writes to the weights.
+    steps, if the weights are still as the last of them left them: compiled and hand-written updates fire no hook.
     """
 
     def __init__(self, after_step: Callable[[], None]) -> None:
@@ -36,11 +54,10 @@ class SafePoints:
         self._handles: list[RemovableHandle] = []
         self._steps = 0
         self._stepping: set[int] = set()  # threads
-        self._optimisers: set[int] = set()
-        self._optimised: set[int] = set()  # parameters
         self._module: nn.Module | None = None
         self._parameters: list[int] = []
-        self._untouched: list[float] | None = None
+        self._sampler: _Sampler | None = None
+        self._whole: list[torch.Tensor] | None = None  # a sample from the last moment that was known to be safe
 
     def start(self) -> None:
         if not self._handles:
@@ -59,34 +76,30 @@ class SafePoints:
     def _after(self, optimiser: torch.optim.Optimizer, *_: object) -> None:
         if torch.compiler.is_compiling():
             return
+        self._whole = self._sampler and self._sampler.sample()
         self._stepping.discard(threading.get_ident())
-        if id(optimiser) not in self._optimisers:
-            self._optimisers.add(id(optimiser))
-            self._optimised.update(id(p) for group in optimiser.param_groups for p in group["params"])
         self._after_step()
 
     def new_cell(self, module: nn.Module | None) -> None:
         """Forgets what earlier cells did, an interrupted optimiser step included."""
         self._stepping.clear()
-        self._optimisers.clear()
-        self._optimised.clear()
         self.follow(module)
-        self._untouched = None if module is None else _fingerprint(module)
 
     def follow(self, module: nn.Module | None) -> None:
         """Notes the module's own parameters: a loss's forward pass swaps others in for a while."""
-        if module is not self._module:
-            self._untouched = None
+        self._sampler = None if module is None else _Sampler(module)
+        self._whole = self._sampler and self._sampler.sample()
         self._module, self._parameters = module, [] if module is None else _identities(module)
 
     def read_aside(self, module: nn.Module | None, read: Callable[[], T]) -> T | None:
         """Calls ``read`` from a thread that is not training. None if the weights might be torn."""
         if module is None:
             return read()
-        steps = self._steps
+        steps, whole = self._steps, self._whole
         if module is not self._module or self._stepping or _identities(module) != self._parameters:
             return None
+        if torch.compiler.is_compiling() or not _is_unchanged(module, whole):
+            return None
         value = read()
-        # Hand-written updates fire no hook. Before the first optimiser step, insist that nothing has changed.
-        trusted = not self._optimised.isdisjoint(self._parameters) or _fingerprint(module) == self._untouched
+        trusted = _is_unchanged(module, whole)
         return value if trusted and steps == self._steps and _identities(module) == self._parameters else None

@@ -7,13 +7,14 @@ from typing import cast
 from torch import nn
 
 from rleval_nb.adapters import stacks
+from rleval_nb.adapters.torch_internals import uncompiled
 from rleval_nb.adapters.weights import check_fit
 from rleval_nb.agents.registry import kind_of
 from rleval_nb.errors import EvaluationError, warn_caller
 from rleval_nb.normalizers.freezing import write_env
 from rleval_nb.normalizers.matching import match_statistics
 from rleval_nb.normalizers.statistics import TrainingStatistics, by_model
-from rleval_nb.records import Evaluation, Normalizer
+from rleval_nb.records import Evaluation, Finding, Normalizer, is_reward
 from rleval_nb.run.exports import exporting
 from rleval_nb.run.journal import Journal
 from rleval_nb.snapshot import files
@@ -35,13 +36,13 @@ class Snapshot:
 
         Args:
             policy: One with the structure of the policy that was evaluated.
-            env: The env or collector whose normalisers get the statistics.
+            env: The env or collector whose normalisers get the statistics. Leaving it out warns, if there are any.
             freeze: Whether they are left frozen, as in evaluation. To train on from here, pass False.
 
         Raises:
             EvaluationError: The weights do not fit ``policy``, or the statistics do not fit ``env``.
         """
-        contents, weights = self._contents, self._contents.policy
+        contents, weights, policy = self._contents, self._contents.policy, uncompiled(policy)
         if (kind := kind_of(policy)) is None and weights is not None:
             raise TypeError(f"policy must be a module, not a {type(policy).__name__}.")
         if isinstance(policy, nn.Module) and weights is not None:
@@ -55,6 +56,10 @@ class Snapshot:
             write_env(env, "env", by_model(match.applied), contents.states, freeze)
         if kind is not None and weights is not None:
             kind.load(weights, policy)
+        if env is None and any(each.count is not None and not is_reward(each.key) for each in contents.statistics):
+            text = "The snapshot has normaliser statistics, which were not restored, so the policy will get other "
+            text += "inputs than it was scored with. Pass the env too: load_into(policy, env)."
+            warn_caller(str(Finding("unrestored-statistics", text)), UserWarning)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Writes it to the safetensors file ``path``, whose folders are made, and returns the path.

@@ -10,7 +10,7 @@ import numpy as np
 from rleval_nb import stats
 from rleval_nb.comparison import compare_evaluations
 from rleval_nb.records import MAX_FEATURES, Evaluation, Normalizer, group_edges, key_label
-from rleval_nb.result import SUCCESS_RATES, agent_metrics
+from rleval_nb.result import agent_metrics, success_flags
 from rleval_nb.run.curve import Curve
 from rleval_nb.view import summary
 
@@ -86,9 +86,9 @@ class RowBuilder:
             "agents": agent_metrics(evaluation),
         }
         if evaluation.measures_success:
-            row["successes"] = _digits(episodes["succeeded"], episodes["succeeded_at_end"])
-            for name, column in SUCCESS_RATES.items():
-                row[name] = _estimate(stats.mean(episodes[column]), stats.wilson_interval(episodes[column]))
+            row["successes"] = _successes(evaluation)
+            for name, flags in success_flags(evaluation).items():
+                row[name] = _estimate(stats.mean(flags), stats.wilson_interval(flags))
         if evaluation.confirms is None and with_normalizers:
             row["normalizers"] = dict(self._normalizer(each, line) for each in evaluation.normalizers)
         if baseline is not None and evaluation.confirms is None and evaluation.id >= baseline.id:
@@ -99,6 +99,7 @@ class RowBuilder:
             self._about = about
             details = summary.describe({**evaluation.settings, **evaluation.provenance})
             row["about"] = {"warnings": evaluation.warnings, "notes": evaluation.notes, "details": details}
+            row["about"]["checks"] = summary.checks(evaluation)
         return row
 
     def build_all(
@@ -124,6 +125,16 @@ def _seeds(seeds: list[int]) -> int | list[int] | list[str]:
 
 def _estimate(mean: float, interval: stats.Interval | None) -> list[float | None]:
     return [finite(value) for value in (mean, *(interval or (mean, mean)))]
+
+
+def _successes(evaluation: Evaluation) -> str:
+    """One digit for each episode: 1 is ever, 3 is at the end too, 4 is not measured, 5 is ever with the end open."""
+    digits = list(_digits(evaluation.episodes["succeeded"], evaluation.episodes["succeeded_at_end"]))
+    for index in evaluation.unmeasured.get("succeeded_at_end", ()):
+        digits[index] = "5" if digits[index] == "1" else digits[index]
+    for index in evaluation.unmeasured.get("succeeded", ()):
+        digits[index] = "4"
+    return "".join(digits)
 
 
 def _digits(ones: np.ndarray, twos: np.ndarray) -> str:

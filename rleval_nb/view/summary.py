@@ -6,7 +6,7 @@ from typing import NamedTuple
 from rleval_nb import stats
 from rleval_nb.comparison import compare_evaluations
 from rleval_nb.findings import topic
-from rleval_nb.records import Evaluation
+from rleval_nb.records import SUCCESS_FIELDS, Evaluation
 from rleval_nb.run.history import History, Span
 
 BUSY_SHARE = 0.3
@@ -69,11 +69,13 @@ def _score(label: str, evaluation: Evaluation, detail: str | None = None) -> Til
 
 
 def _success(evaluation: Evaluation) -> Tile:
-    if not evaluation.measures_success:
+    ever, at_end = map(evaluation.successes, SUCCESS_FIELDS)
+    if not len(ever):
         return Tile("Success", "–", ["not measured"])
-    ever, at_end = evaluation.episodes["succeeded"], evaluation.episodes["succeeded_at_end"]
     low, high = stats.wilson_interval(ever)
-    details = [f"95%: {low:.0%} to {high:.0%}", f"{stats.mean(at_end):.0%} at the end"]
+    details = [f"95%: {low:.0%} to {high:.0%}", *([f"{stats.mean(at_end):.0%} at the end"] if len(at_end) else [])]
+    if len(ever) < len(evaluation.episodes):
+        details.append(f"measured in {len(ever):,} of {len(evaluation.episodes):,}")
     return Tile("Success", f"{stats.mean(ever):.0%}", details)
 
 
@@ -156,7 +158,15 @@ def findings(history: History) -> dict[str, list[tuple[str, str]]]:
 def describe(mapping: Mapping[str, object]) -> list[tuple[str, str]]:
     """Settings or provenance as label and text."""
     texts = {name: ", ".join(map(str, value)) if isinstance(value, list) else value for name, value in mapping.items()}
-    return [(name.replace("_", " "), str(text)) for name, text in texts.items() if text is not None]
+    return [
+        (name.replace("_", " "), str(text)) for name, text in texts.items() if text is not None and name != "checks"
+    ]
+
+
+def checks(evaluation: Evaluation) -> list[tuple[str, str, str]]:
+    """Each check's title and verdict, and the verdict's first word. Results of the first release have none."""
+    verdicts = evaluation.provenance.get("checks", {})
+    return [(title, verdict, verdict.partition(" ")[0].rstrip(":")) for title, verdict in verdicts.items()]
 
 
 def count_of(count: int, noun: str) -> str:

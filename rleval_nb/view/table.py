@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from rleval_nb.records import EPISODE
+from rleval_nb.records import EPISODE, SUCCESS_FIELDS
 from rleval_nb.run.history import History
 
 
@@ -21,9 +21,9 @@ def episode_frame(history: History) -> pd.DataFrame:
         "episode": np.concatenate([np.arange(size) for size in sizes or [0]]),
         **{name: episodes[name] for name in ("seed", "return", "length", "terminated", "truncated")},
     }
-    unmeasured = repeated([not each.measures_success for each in evaluations], bool)
-    for name in ("succeeded", "succeeded_at_end"):
-        columns[name] = pd.arrays.BooleanArray(episodes[name].copy(), unmeasured.copy())
+    for name in SUCCESS_FIELDS:
+        measured = np.concatenate([each.is_measured(name) for each in evaluations] or [np.zeros(0, bool)])
+        columns[name] = pd.arrays.BooleanArray(episodes[name].copy(), ~measured)
     columns["on_curve"] = repeated([history.curve.place(each) == "curve" for each in evaluations], bool)
     start = 0
     for each in evaluations:

@@ -8,6 +8,8 @@ from typing import Protocol
 import cloudpickle
 import torch
 
+from rleval_nb.envs.instances import Sharing
+from rleval_nb.envs.loans import Loans
 from rleval_nb.errors import message_of, require_extra
 from rleval_nb.rollout.job import Job, OnEpisode, Outcome, WorkerConfig
 from rleval_nb.workers.group import WorkerGroup
@@ -55,7 +57,8 @@ class Backend:
 
     def worker_factory(self, config: WorkerConfig, is_training_env: Callable[[object], bool]) -> Callable[[], Worker]:
         if self.name == "thread":
-            return lambda: Runner(config, owns_process=False, init_fn=self.init_fn, is_training_env=is_training_env)
+            sharing = Sharing(is_training_env, Loans(config.env))
+            return lambda: Runner(config, sharing=sharing, init_fn=self.init_fn)
         try:
             pickles = cloudpickle.dumps(self.init_fn), cloudpickle.dumps(config)
         except Exception as error:
@@ -66,7 +69,7 @@ class Backend:
         startup = Startup(*pickles, torch.get_num_threads(), str(torch.get_default_dtype()).removeprefix("torch."))
         if self.name == "process":
             return lambda: WorkerGroup(ProcessTransport(startup, self.schemes), self.workers)
-        require_extra("ray", "ray", "backend='ray'")
+        require_extra("ray", "ray", "Ray is required for backend='ray', which")
         from rleval_nb.workers.ray import RayTransport, ensure_cluster
 
         ensure_cluster()

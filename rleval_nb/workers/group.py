@@ -101,7 +101,6 @@ class WorkerGroup:
         size = 1 if job.replay is not None else min(len(links), job.settings.num_trajectories)
         busy: dict[Link, int] = {}
         outcomes: dict[int, Outcome] = {}
-        seen: set[int] = set()
         retries = transport.retries
 
         def submit(share: int) -> None:
@@ -120,9 +119,7 @@ class WorkerGroup:
                         self._hear(link, *content)
                         continue
                     if kind == "episode":
-                        if content[0] not in seen:  # a share that runs again repeats its episodes
-                            seen.add(content[0])
-                            on_episode(*content)
+                        on_episode(*content)
                         continue
                     share = busy.pop(link)
                     del self._pulses[link]

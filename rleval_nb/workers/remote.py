@@ -83,7 +83,7 @@ class Remote:
             if init_fn is None or torch.get_num_threads() > self._startup.torch_threads:
                 torch.set_num_threads(self._startup.torch_threads)  # the count can change the rounding
             torch.set_default_dtype(getattr(torch, self._startup.default_dtype))
-            runner, unpack = Runner(pickle.loads(self._startup.config), owns_process=True), connect()
+            runner, unpack = Runner(pickle.loads(self._startup.config)), connect()
         except Exception as error:
             self._emit(("failed", f"The worker could not start: {message_of(error)}", traceback_of(error)))
             self._inbox.get()  # one that exited would be replaced, with its message unread

@@ -2,21 +2,20 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 
-from rleval_nb.adapters import references
-from rleval_nb.adapters.isolation import Draws, Stream
-from rleval_nb.agents import registry as agents
-from rleval_nb.agents.base import Context
-from rleval_nb.agents.copying import from_factory
-from rleval_nb.checks.base import Check
+from rleval_nb.adapters import compiling
+from rleval_nb.adapters.isolation import Draws
+from rleval_nb.checks.base import Remedied
+from rleval_nb.checks.inspection import Inspection, Schedule, attempt
 from rleval_nb.checks.registry import CHECKS
-from rleval_nb.envs.instances import Instances
-from rleval_nb.envs.layout import describe
-from rleval_nb.envs.registry import is_env, open_batch
-from rleval_nb.envs.rewards import plan_rewards
+from rleval_nb.envs import recorders
+from rleval_nb.envs.instances import Instances, Sharing
+from rleval_nb.envs.registry import is_env
 from rleval_nb.errors import BLAMES_STATISTICS, Cancelled, EvaluationError, message_of, misfit
 from rleval_nb.normalizers.freezing import Frozen
 from rleval_nb.normalizers.matching import Match, match_statistics
@@ -24,26 +23,31 @@ from rleval_nb.normalizers.statistics import by_model
 from rleval_nb.records import Finding
 from rleval_nb.rollout import inputs
 from rleval_nb.rollout.job import Job, OnEpisode, Outcome, WorkerConfig
-from rleval_nb.rollout.setup import Setup
+from rleval_nb.rollout.setup import Remedy, Setup
 from rleval_nb.rollout.transitions import Transitions
 from rleval_nb.rollout.video import Camera
+from rleval_nb.workers.building import build_setup
 from rleval_nb.workers.progress import Progress
+
+_PLAYED_AGAIN = Finding(
+    "played-again",
+    "torch.compile was at work on another thread, which changes what TorchRL does on all of them. The episodes were "
+    "played again after it, so a Monitor in the env has seen some twice.",
+    is_note=True,
+)
 
 
 class Runner:
-    """The thread back end's Worker, and the inside of each process and Ray actor."""
+    """The thread back end's Worker, and the inside of each process and Ray actor, which has no ``sharing``."""
 
     def __init__(
-        self,
-        config: WorkerConfig,
-        *,
-        owns_process: bool,
-        init_fn: Callable[[], object] | None = None,
-        is_training_env: Callable[[object], bool] = lambda _: False,
+        self, config: WorkerConfig, *, sharing: Sharing | None = None, init_fn: Callable[[], object] | None = None
     ) -> None:
-        self._config, self._init_fn, self._draws = config, init_fn, Draws(owns_process)
-        self._instances = Instances(config.env, self._draws, is_env=is_env, is_training=is_training_env)
+        self._config, self._init_fn, self._draws = config, init_fn, Draws(owns_process=sharing is None)
+        self._instances = Instances(config.env, self._draws, is_env=is_env, sharing=sharing)
         self._setup: Setup | None = None
+        self._schedule = Schedule()
+        self._remedies: dict[Remedy, Finding] = {}
 
     def start(self) -> None:
         pass
@@ -60,17 +64,46 @@ class Runner:
         if self._init_fn is not None:
             self._init_fn()
             self._init_fn = None
+        if self._draws.owns_process:
+            return self._with_remedies(job, on_episode, is_cancelled)
+        outcome, was_overlapped = compiling.apart(
+            lambda check: self._with_remedies(job, on_episode, lambda: is_cancelled() or check()),
+            self._wait_for_compiler(is_cancelled),
+            self.close,
+        )
+        outcome.findings += [_PLAYED_AGAIN] if was_overlapped else []
+        return outcome
+
+    def _wait_for_compiler(self, is_cancelled: Callable[[], bool]) -> Callable[[], None]:
+        def meanwhile() -> None:
+            self._instances.beats += 1  # this is no hang
+            if is_cancelled():
+                raise Cancelled
+
+        return meanwhile
+
+    def _with_remedies(self, job: Job, on_episode: OnEpisode, is_cancelled: Callable[[], bool]) -> Outcome:
+        while True:
+            try:
+                return self._attempt(job, on_episode, is_cancelled)
+            except Remedied as remedied:
+                assert remedied.remedy not in self._remedies
+                self._remedies[remedied.remedy] = remedied.note
+                if remedied.remedy is not Remedy.PLAY_ALONE:
+                    self.close()
+
+    def _attempt(self, job: Job, on_episode: OnEpisode, is_cancelled: Callable[[], bool]) -> Outcome:
         isolated = self._draws.isolated(job.settings.exploration_type, self._config.aggregates_log_probs)
         try:
-            with np.errstate(all="ignore"), isolated, ExitStack() as cleanup:
+            with np.errstate(all="ignore"), isolated, self._draws.keeping_seeds(), ExitStack() as cleanup:
                 cleanup.callback(self._instances.release)
                 self._instances.is_cancelled = is_cancelled
                 config = self._config.for_job(job)
-                if self._setup is not None and self._setup.config.recorded != config.recorded:
+                if self._setup and (self._setup.config.recorded != config.recorded or self._instances.is_stale):
                     self.close()
                 self._setup = self._setup or self._set_up(config)
                 return self._run(self._setup, job, on_episode, cleanup)
-        except (EvaluationError, Cancelled):
+        except (EvaluationError, Cancelled, Remedied):
             raise
         except BaseException as error:
             try:
@@ -80,30 +113,9 @@ class Runner:
             raise
 
     def _set_up(self, config: WorkerConfig) -> Setup:
-        instances, findings = self._instances, list[Finding]()
-        held = [] if instances.is_borrowed else references.reachable(config.env)
-        layout, view = describe(instances.first), instances.view
-        with self._draws.using(Stream(0)), self._draws.guarding_seeds():
-            if config.policy_factory is None:
-                kind, policy = config.agent, config.agent and config.agent.copy(config.policy)
-            else:
-                policy, findings = from_factory(config.policy_factory, view)
-                kind = agents.kind_of(policy)
-        if kind is None:
-            raise EvaluationError(f"policy_factory returned a {type(policy).__name__}. Return a module or a callable.")
-        envs, self._obstacle = open_batch(instances)
-        context = Context(
-            env=view,
-            specs=envs.specs,
-            device=config.device,
-            success_key=config.success_key,
-            from_factory=config.policy_factory is not None,
-            keeps_steps=config.keeps_steps,
-        )
-        agent = kind(policy, context)
-        rewards = plan_rewards(layout, config.reward_keys, envs.specs.rewards, agent.reads)
-        setup = Setup(config=config, envs=envs, layout=layout, agent=agent, rewards=rewards, captured_by_factory=held)
-        self._findings = [*rewards.findings, *findings, *(f for check in CHECKS for f in check().on_setup(setup))]
+        setup, findings = build_setup(config, self._instances, self._remedies)
+        checks = [check() for check in CHECKS]
+        self._findings = findings + [f for check in checks for f in attempt(check, partial(check.on_setup, setup))]
         return setup
 
     def _freeze(self, setup: Setup, job: Job) -> Match:
@@ -115,18 +127,27 @@ class Runner:
             model_id: {key: s.affine for key, s in found.items() if (model_id, key) not in setup.rewards.bypassed}
             for model_id, found in statistics.items()
         }
-        loaded = self._instances.freeze(Frozen(statistics, affines, contents.states, setup.rewards.taps))
+        loaded = self._instances.freeze(
+            Frozen(statistics, affines, contents.states, setup.rewards.taps, self._instances.may_take_shortcuts)
+        )
         for model_id in contents.states.keys() - loaded - statistics.keys():
             known = ", ".join(f"'{layer.model_id}' ({layer.name})" for layer in setup.layout.layers) or "none"
             raise misfit(model_id, f"weights_dict names '{model_id}', which the evaluation env lacks. It has: {known}.")
         return match
 
     def _path(self, setup: Setup) -> dict[str, object]:
-        if self._obstacle is not None:
-            return {"path": "general", "path_reason": self._obstacle}
+        if setup.obstacle is not None:
+            return {"path": "general", "path_reason": setup.obstacle}
         if slow := ", ".join(dict.fromkeys(setup.agent.slow_parts)):
             return {"path": "fast env", "path_reason": f"part of the policy runs in torch: {slow}"}
         return {"path": "fast", "path_reason": None}
+
+    def _inspection(self, setup: Setup, job: Job, match: Match) -> Inspection | None:
+        if job.replay is not None:
+            return None
+        played = replace(job.settings, seed=0, num_trajectories=0), setup.config.recorded, tuple(self._remedies)
+        loaded = [(each.model_id, each.kind, each.key) for each in match.applied], sorted(job.contents.states)
+        return Inspection(CHECKS, setup, job, self._schedule, (setup.layout.description, played, loaded))
 
     def _run(self, setup: Setup, job: Job, on_episode: OnEpisode, cleanup: ExitStack) -> Outcome:
         config, instances, layout, envs, cap = setup.config, self._instances, setup.layout, setup.envs, setup.cap(job)
@@ -141,34 +162,37 @@ class Runner:
         except Exception as error:
             vars(error).setdefault(BLAMES_STATISTICS, "env")
             raise
-        size, rows_run_apart = envs.batch_size(job.settings.batch_size)
-        probes, checks = inputs.probes(layout, match.applied), [check() for check in CHECKS]
+        size, rows_run_apart = setup.batch_size(job)
+        probes, inspection = inputs.probes(layout, match.applied), self._inspection(setup, job, match)
         steps = Transitions() if config.keeps_steps else None
-        camera = None if job.replay is None else Camera(instances.first, job.replay % size, job.replay_length, cleanup)
-        loop = setup.loop(job, [*probes.values(), *filter(None, (steps, camera)), *filter(Check.watches_steps, checks)])
-        recorders = instances.recorders() if config.dump_video else []
-        for recorder in recorders:
-            recorder.obs = []  # frames of an evaluation that did not finish
-        episodes = []
-        for first, live in job.rounds(size, rows_run_apart):
-            for episode in loop.play(first, live):
-                episode.steps = steps and steps.of_row(episode.index - first, capped=episode.length == cap)
-                episodes.append(episode)
-                on_episode(episode.index, episode.total, episode.length)
-        for recorder in recorders if job.share[0] == 0 and job.replay is None else ():
-            recorder.dump(step=job.step)
+        camera = None if job.replay is None else Camera(envs, job.replay % size, job.replay_length, cleanup)
+        watchers = inspection.observers if inspection else []
+        loop = setup.loop(job, [*probes.values(), *filter(None, (steps, camera)), *watchers])
+        has_dumps = config.dump_video and any(layer.dumps for layer in layout.layers)
+        dumps, episodes = has_dumps and job.share[0] == 0 and job.replay is None, []
+        if has_dumps:
+            recorders.clear(instances.first)
+        with recorders.hidden(instances.first, has_dumps and not dumps, wrappers=False):
+            for first, live in job.rounds(size, rows_run_apart):
+                for episode in loop.play(first, live):
+                    episode.steps = steps and steps.of_row(episode.index - first, capped=episode.length == cap)
+                    episodes.append(episode)
+                    on_episode(episode.index, episode.total, episode.length)
+        if dumps:
+            recorders.dump(instances.first, job.step)
         seeding = "each episode" if layout.seeds_each_row else f"whole batches of {size}"
         outcome = Outcome(
             settings={"env": layout.description, "seeding": seeding},
             provenance={**self._path(setup), "batch_size": size, "device": str(setup.agent.device)},
             statistics=match.applied,
-            findings=[*self._findings, *loading, *match.findings],
+            findings=[*self._findings, *loading, *match.findings, *self._remedies.values()],
             episodes=sorted(episodes, key=lambda episode: episode.index),
             inputs={key: probe.moments for key, probe in probes.items()},
             saw_success=loop.rules.saw_success,
             entries=list(envs.specs.observations),
-            recording=camera.finish() if camera else None,
+            recording=camera.finish(episodes[0]) if camera else None,
         )
-        outcome.findings += [finding for check in checks for finding in check.on_rollout(setup, job, outcome)]
+        if inspection and episodes:
+            inspection.conclude(outcome)
         instances.built_vmas = False
         return outcome

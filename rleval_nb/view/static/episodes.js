@@ -5,6 +5,7 @@ import { episodesOf } from "./store.js";
 
 const COLUMNS = { episode: "Episode", seed: "Seed", return: "Return", length: "Length", ending: "Ended", success: "Success" };
 const TEXT_COLUMNS = ["ending", "success"];
+const MARKS = { passed: "✓", corrected: "✓", noted: "i", failed: "!", could: "?" };
 const PLACES = { earlier: "from an earlier attempt", aside: "off the curve" };
 
 function chooser(store, row, commands) {
@@ -106,6 +107,7 @@ export function episodesView(store, plots, commands) {
   const pair = h("div", { class: "rl-grid rl-episodes" });
   const stored = h("div", { class: "rl-row" });
   const details = h("dl", { class: "rl-details" });
+  const checks = h("ul", { class: "rl-checks", "aria-label": "Checks" });
   const replay = replayView(store, plots);
   let request = null;
 
@@ -136,8 +138,11 @@ export function episodesView(store, plots, commands) {
       ),
     ]);
     refill(details, row.about.details, () => row.about.details.map(([label, text]) => h("div", { class: text.length > 40 && "rl-wide" }, h("dt", {}, label), h("dd", {}, text))));
+    refill(checks, row.about.checks, () =>
+      row.about.checks.map(([title, verdict, kind]) => h("li", { "data-verdict": kind }, h("i", { "aria-hidden": "true" }, MARKS[kind] ?? "–"), h("span", {}, title, h("small", {}, verdict)))),
+    );
   }
 
-  const how = h("details", { class: "rl-fold" }, h("summary", {}, "How it was measured"), details);
+  const how = h("details", { class: "rl-fold", open: !commands }, h("summary", {}, "How it was measured"), checks, details);
   return { element: h("div", {}, head, thinned, pair, replay.element, stored, how), update };
 }

@@ -64,7 +64,7 @@ export class Store {
 }
 
 const ENDINGS = ["ended", "terminated", "truncated", "terminated at the cap"];
-const SUCCESSES = ["no", "on the way", "at the end", "at the end"];
+const SUCCESSES = ["no", "on the way", "at the end", "at the end", "not measured", "yes"];
 
 export function episodesOf(row) {
   return row.returns.map((total, episode) => ({

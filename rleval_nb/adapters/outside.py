@@ -1,0 +1,156 @@
+"""Finds the data that a policy's code reads and no snapshot holds: globals, closures, lists, settings objects."""
+
+import dis
+import inspect
+import types
+from collections.abc import Collection, Iterator
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from rleval_nb.adapters.fingerprints import CONTAINERS, fingerprints
+from rleval_nb.adapters.references import is_library, is_library_module
+from rleval_nb.adapters.weights import modules_of
+
+OWN = "policy"  # begins the name of whatever is reached through the policy's own attributes
+
+Path = tuple[Any, ...]  # a variable, then attributes, and keys in tuples of one
+_DATA = (*CONTAINERS, np.ndarray, np.generic, torch.Tensor, bool, int, float, str, types.NoneType)
+_MUTATORS = {"append", "appendleft", "extend", "add", "update", "setdefault", "pop", "popleft", "clear", "insert"}
+_MISSING = object()
+
+
+def _path_at(instructions: list[dis.Instruction], index: int) -> tuple[Path, list[dis.Instruction]]:
+    """The path that begins at a variable, and the instructions that follow it."""
+    name = instructions[index].argval
+    path: Path = (name[-1] if isinstance(name, tuple) else name,)
+    while True:
+        following = instructions[index + 1 : index + 3]
+        names = [each.opname for each in following]
+        if names[0] in ("LOAD_ATTR", "LOAD_METHOD"):
+            path, index = (*path, following[0].argval), index + 1
+        elif names[0] == "LOAD_CONST" and (names[1:] == ["BINARY_SUBSCR"] or following[-1].argrepr == "[]"):
+            path, index = (*path, (following[0].argval,)), index + 2
+        else:
+            return path, following
+
+
+@lru_cache(maxsize=1024)
+def _paths(code: types.CodeType) -> tuple[frozenset[Path], frozenset[Path]]:
+    """Those that the code reads, and those that it writes."""
+    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    read, written = set[Path](), set[Path]()
+    for index, instruction in enumerate(instructions[:-1]):
+        if instruction.opname in ("STORE_GLOBAL", "STORE_DEREF"):
+            written.add((instruction.argval,))
+        elif instruction.opname.startswith(("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_FAST")):
+            path, following = _path_at(instructions, index)
+            if following[0].opname == "STORE_ATTR":
+                written.add((*path, following[0].argval))
+            elif following[-1].opname == "STORE_SUBSCR" and following[0].opname.startswith("LOAD_"):
+                written.add(path)
+            elif len(path) > 1 and path[-1] in _MUTATORS:
+                written.add(path[:-1])
+            else:
+                read.add(path)
+    for inner in (_paths(each) for each in code.co_consts if isinstance(each, types.CodeType)):
+        read, written = read | inner[0], written | inner[1]
+    return frozenset(read), frozenset(written)
+
+
+def attributes_written(method: object) -> set[str]:
+    """Those that a method assigns, or changes in place."""
+    if not isinstance(method, types.FunctionType) or not (code := method.__code__).co_argcount:
+        return set()
+    return {path[1] for path in _paths(code)[1] if len(path) > 1 and path[0] == code.co_varnames[0]}
+
+
+def _member(owner: Any, part: Any) -> object:
+    """Without running any code. A module's own parameters, buffers and children are not found."""
+    if isinstance(part, tuple):
+        return dict.get(owner, part[0], _MISSING) if isinstance(owner, dict) else _MISSING
+    return _MISSING if isinstance(owner, _DATA) else inspect.getattr_static(owner, part, _MISSING)
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.read: dict[str, object] = {}
+        self.written: set[str] = set()
+        self._seen: set[tuple[int, int]] = set()
+
+    def _variables(self, function: types.FunctionType, owner: object, name: str) -> dict[str, tuple[str, object]]:
+        code, found = function.__code__, dict[str, tuple[str, object]]()
+        for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            try:
+                found[variable] = (f"{function.__name__}'s {variable}", cell.cell_contents)
+            except ValueError:  # not assigned yet
+                continue
+        if owner is not None and code.co_argcount:
+            found[code.co_varnames[0]] = (name, owner)
+        return found
+
+    def _follow(self, path: Path, name: str, value: object) -> tuple[str, object, object, str]:
+        """As far as it leads: the name, the value, and the owner of that with its name."""
+        owner, owners_name = None, name
+        for part in path[1:]:
+            if is_library_module(value) or (member := _member(value, part)) is _MISSING:
+                return name, value if isinstance(value, _DATA) else _MISSING, owner, owners_name
+            owner, owners_name, value = value, name, member
+            name += f"[{part[0]!r}]" if isinstance(part, tuple) else f".{part}"
+        return name, value, owner, owners_name
+
+    def _function(self, function: types.FunctionType, owner: object, name: str) -> None:
+        if is_library(function) or (key := (id(function), id(owner))) in self._seen:
+            return
+        self._seen.add(key)
+        variables, code = self._variables(function, owner, name), function.__code__
+        for paths, is_written in zip(_paths(code), (False, True), strict=True):
+            for path in paths:
+                is_global = path[0] not in (*code.co_varnames, *code.co_cellvars) and path[0] in function.__globals__
+                if start := variables.get(path[0]) or (is_global and (path[0], function.__globals__[path[0]])):
+                    found, value, holder, holders_name = self._follow(path, *start)
+                    if is_written and not isinstance(value, types.FunctionType):
+                        self.written.add(found)
+                    elif isinstance(value, _DATA):
+                        self.read[found] = value
+                    elif isinstance(value, types.FunctionType | property):
+                        is_method = holder is not None and path[-1] not in getattr(holder, "__dict__", {})
+                        self.call(getattr(value, "fget", value), holders_name, holder if is_method else None)
+                    elif not isinstance(value, nn.Module):
+                        self.call(value, found)
+
+    def call(self, target: Any, name: str, owner: object = None) -> None:
+        if isinstance(target, types.MethodType):
+            self.call(target.__func__, name, target.__self__)
+        elif isinstance(target, partial | staticmethod):
+            self.call(target.func if isinstance(target, partial) else target.__func__, name)
+        elif isinstance(target, types.FunctionType):
+            self._function(inspect.unwrap(target), owner, name)
+        elif callable(target) and not isinstance(target, type) and not is_library(type(target)):
+            entry = "forward" if isinstance(target, nn.Module) else "__call__"
+            self.call(inspect.getattr_static(type(target), entry, None), name, target)
+
+
+def _entries(policy: object) -> Iterator[tuple[object, str]]:
+    if not isinstance(policy, nn.Module):
+        yield policy, OWN
+    for prefix, module in modules_of(policy) if isinstance(policy, nn.Module) else ():
+        name = f"{OWN}.{prefix}".rstrip(".")
+        if not is_library(type(module)):
+            yield module, name
+        for attribute in ("module", "func"):  # where tensordict's modules keep a function
+            if attribute in vars(module):
+                yield vars(module)[attribute], f"{name}.{attribute}"
+
+
+def outside_state(policy: object, captured: Collection[str] = ()) -> dict[str, int]:
+    """Fingerprints by name. What the code itself writes to is its memory or its output, and is left out."""
+    walk = _Walk()
+    for target, name in _entries(policy):
+        walk.call(target, name)
+    left_out = walk.written | {f"{OWN}.{name}" for name in captured}
+    read = {name: value for name, value in walk.read.items() if not name.endswith(".training")}
+    return fingerprints({name: value for name, value in read.items() if name not in left_out})

@@ -1,0 +1,149 @@
+"""Whether an episode is the same when it is played again, after the others."""
+
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import zip_longest
+from typing import NamedTuple
+
+import numpy as np
+
+from rleval_nb.adapters.fingerprints import differing
+from rleval_nb.checks.base import Check, Remedied
+from rleval_nb.envs import recorders
+from rleval_nb.envs.base import BOOKKEEPING
+from rleval_nb.envs.batch import Batch, Step
+from rleval_nb.envs.traits import Traits, has_state, read_traits
+from rleval_nb.errors import listed
+from rleval_nb.records import Finding, Key, key_parts
+from rleval_nb.rollout.episodes import Observer
+from rleval_nb.rollout.job import Job, Outcome
+from rleval_nb.rollout.setup import Remedy, Setup
+
+_LEAST_STEPS = 50
+_CURES = {
+    "env": "Make reset(seed=...) restart all of its state, and draw only from self.np_random.",
+    "policy": "It keeps state or a generator outside itself. Make that an attribute, or draw with torch.",
+}
+
+
+class _Event(NamedTuple):
+    step: int
+    what: str
+    checksum: int
+
+    @property
+    def culprit(self) -> str:
+        return "policy" if self.what == "action" else "env"
+
+
+def _inputs(setup: Setup) -> list[Key]:
+    """The observations that the policy reads, as far as it says."""
+    keys = [key for key in setup.envs.specs.observations if key_parts(key)[-1] not in {*BOOKKEEPING, "traj_count"}]
+    reads = [key_parts(key) for key in setup.agent.reads]
+    return [key for key in keys if not reads or any(key_parts(key)[: len(each)] == each for each in reads)]
+
+
+class _Trace(Observer):
+    """Checksums of the first live row's episode."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup, self._inputs = setup, _inputs(setup)
+        self._actions = [action.key for action in setup.envs.specs.actions]
+        self.events: list[_Event] = []
+        self.layers: Sequence[Traits] = ()  # as they were after the reset
+        self.policy_drew = False
+        self._row, self._steps, self._has_ended = -1, 0, False
+
+    def _note(self, what: str, batch: Batch, keys: Sequence[Key]) -> None:
+        checksum = 0
+        for key in keys:
+            with suppress(RuntimeError):  # agents of different shapes
+                if (values := batch.array(key)) is not None:
+                    checksum = zlib.crc32(values[self._row].tobytes(), checksum)
+        self.events.append(_Event(self._steps, what, checksum))
+
+    def on_observation(self, batch: Batch, live: np.ndarray) -> None:
+        if self._row < 0:
+            self._row = int(live.argmax())
+            if has_state(self._setup.traits):
+                self.layers = read_traits(self._setup.envs.instances.first) or ()
+        if self._has_ended:
+            return
+        if live[self._row]:
+            self._note("observation", batch, self._inputs)
+        else:
+            self._has_ended = True
+            self.events.append(_Event(self._steps, "ending", 0))
+
+    def on_action(self, batch: Batch, live: np.ndarray) -> None:
+        if not self._has_ended:
+            self._note("action", batch, self._actions)
+            self.policy_drew = self._setup.envs.instances.draws.stream.draws > 0
+
+    def on_step(self, step: Step, rewards: Sequence[np.ndarray], live: np.ndarray) -> None:
+        if not self._has_ended:
+            checksum = zlib.crc32(b"".join(each[self._row].tobytes() for each in rewards))
+            self.events.append(_Event(self._steps, "reward", checksum))
+            self._steps += 1
+
+    def difference(self, other: "_Trace", steps: int) -> _Event | None:
+        for own, theirs in zip_longest(self.events, other.events):
+            if own != theirs and min(each.step for each in (own, theirs) if each) < steps:
+                return theirs if theirs and theirs.what == "ending" else own or theirs
+        return None
+
+
+def _running_state(first: _Trace, again: _Trace) -> Iterator[Finding]:
+    for before, after in zip(first.layers, again.layers, strict=True):
+        names = differing(before.state, after.state) + differing(before.settings, after.settings)
+        if names and (before.writes or before.changes_actions or before.is_opaque):
+            text = f"{before.name} at {before.model_id} has running state of its own, in {listed(names)}. No snapshot "
+            text += "holds training's, and it moves during evaluation. Use a supported normaliser, or freeze it and "
+            yield Finding("uncaptured-transform", f"{text}give it training's values.")
+
+
+class Repeats(Check):
+    codes, title, is_costly = ("unrepeatable", "shared-rows"), "It repeats", True
+
+    def on_start(self, setup: Setup, job: Job) -> None:
+        self._first = _Trace(setup)
+
+    def on_observation(self, batch: Batch, live: np.ndarray) -> None:
+        self._first.on_observation(batch, live)
+
+    def on_action(self, batch: Batch, live: np.ndarray) -> None:
+        self._first.on_action(batch, live)
+
+    def on_step(self, step: Step, rewards: Sequence[np.ndarray], live: np.ndarray) -> None:
+        self._first.on_step(step, rewards, live)
+
+    def on_rollout(self, setup: Setup, job: Job, outcome: Outcome) -> Iterator[Finding]:
+        episode, size = outcome.episodes[0], outcome.provenance["batch_size"]
+        steps = episode.length + 1  # one more, to see an episode that goes on
+        if len(outcome.episodes) < 3 or not setup.batch_size(job)[1]:  # then it costs as much as the evaluation
+            steps = min(steps, max(_LEAST_STEPS, steps // 2))
+        steps = min(steps, setup.cap(job) or steps)
+        short = replace(job, settings=replace(job.settings, max_steps=steps))
+
+        def play() -> _Trace:
+            row, trace = episode.index % size, _Trace(setup)
+            with recorders.hidden(setup.envs.instances.first, setup.layout.has_recorder):
+                list(setup.loop(short, [trace]).play(episode.index - row, np.arange(size) == row))
+            return trace
+
+        if (event := self._first.difference(again := play(), steps)) is None:
+            return
+        found = f"the {event.culprit} gave another {event.what} at step {event.step:,}, counting from 0"
+        if size > 1 and again.difference(play(), steps) is None:  # alone it repeats, so the other rows are the cause
+            if event.culprit == "policy" and again.policy_drew:
+                return  # a sampler that rejects draws takes as many as all rows need
+            if setup.can_play_alone:
+                text = f"Episodes that run side by side affect each other: alone, {found}. They share a generator or "
+                note = Finding("shared-rows", f"{text}other state, so they are played one at a time.", is_note=True)
+                raise Remedied(Remedy.PLAY_ALONE, note)
+        text = f"Episode {episode.index} does not repeat: from the same seed, {found}. So results do not pair up, "
+        yield Finding("unrepeatable", f"{text}and may depend on what was played before. {_CURES[event.culprit]}")
+        if event.culprit == "env":
+            yield from _running_state(self._first, again)
