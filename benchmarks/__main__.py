@@ -1,4 +1,4 @@
-"""python -m benchmarks [speed] [overhead] [long_run] [size]. Run it on an otherwise idle machine."""
+"""python -m benchmarks [speed] [checks] [overhead] [long_run] [size]. Run it on an otherwise idle machine."""
 
 import importlib
 import logging
@@ -14,7 +14,7 @@ warnings.simplefilter("ignore")
 logging.getLogger("torchrl").setLevel(logging.ERROR)
 
 print("| Figure | Measured | Target | |\n| --- | --- | --- | --- |")
-for name in sys.argv[1:] or ["speed", "overhead", "long_run", "size"]:
+for name in sys.argv[1:] or ["speed", "checks", "overhead", "long_run", "size"]:
     for figure in importlib.import_module(f"benchmarks.{name}").figures():
         assert torch.get_num_threads() == 1, f"something changed torch's thread count before '{figure.name}'"
         print(figure, flush=True)

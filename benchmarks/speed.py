@@ -178,17 +178,21 @@ class _OwnNetwork(nn.Module):
         return loc, self.log_scale.exp().expand_as(loc)
 
 
-def _partly_in_torch() -> Iterator[Figure]:
-    task, keys = Task("Pendulum-v1"), ["loc", "scale"]
-    own = ProbabilisticActor(
+def own_actor() -> ProbabilisticActor:
+    keys = ["loc", "scale"]
+    return ProbabilisticActor(
         TensorDictModule(_OwnNetwork(), ["observation"], keys),
         keys,
         distribution_class=TanhNormal,
         distribution_kwargs={"low": -2.0, "high": 2.0},
         return_log_prob=True,
     )
+
+
+def _partly_in_torch() -> Iterator[Figure]:
+    task = Task("Pendulum-v1")
     variants: dict[str, dict[str, Any]] = {
-        "a module of one's own": {"policy": own},
+        "a module of one's own": {"policy": own_actor()},
         "sampled actions": {"policy": task.actor, "exploration_type": "random"},
         "a metrics_fn": {"policy": task.actor, "metrics_fn": lambda _: {}},
     }

@@ -68,9 +68,9 @@ def agent_for(policy: object, policy_factory: object) -> type[Agent] | None:
     """The policy's kind. That of a factory's is known only in the worker."""
     # Programs written for TorchRL match on the key phrases of its errors, here and below.
     if policy is None and policy_factory is None:
-        raise ValueError("Either `policy` or `policy_factory` must be provided: there is nothing to evaluate.")
+        raise ValueError("Either `policy` or `policy_factory` must be provided. Pass policy or policy_factory.")
     if policy is not None and policy_factory is not None:
-        raise ValueError("Provide either `policy` or `policy_factory`, not both: only one can be evaluated.")
+        raise ValueError("Provide either `policy` or `policy_factory`, not both. Pass policy or policy_factory.")
     if (kind := kind_of(policy)) is None:
         check_callables(policy=policy, policy_factory=policy_factory)
     return kind
@@ -108,7 +108,7 @@ def checked_env(env: object, backend: str) -> object:
             if ":" not in env and not any(known.startswith(f"{env}-v") for known in gym.registry):
                 raise ValueError(f"env={env!r} is not a registered Gymnasium id. {error}") from None
     elif is_env(env) and backend != "thread":
-        cure = "That requires `env` to be a callable (factory function): pass a function that builds the env."
+        cure = "That requires `env` to be a callable (factory function). Pass a function that builds the env."
         raise ValueError(f"An env instance cannot be sent to backend={backend!r}. {cure}")
     elif not (is_env(env) or callable(env)):
         given = type(env).__name__

@@ -188,7 +188,7 @@ def test_cancel_takes_effect_within_one_env_step(evaluator_for, gate, path):
     assert not evaluator.pending
     gate.opened.set()
     assert evaluator.evaluate().returns.tolist() == lengths(5)
-    assert gate.steps == 1 + sum(lengths(5))
+    assert gate.steps == 1 + sum(lengths(5)) + lengths(1)[0]  # a check plays the first episode again
     assert len(evaluator.run.results) == 1 and not evaluator.run.failures
 
 

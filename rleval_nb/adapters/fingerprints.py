@@ -48,8 +48,10 @@ def _parts(value: Any) -> object:
     """What stands for a value that is not data itself."""
     if isinstance(value, np.random.Generator):
         return value.bit_generator.state
-    if isinstance(value, GENERATORS):
-        return value.getstate() if isinstance(value, random.Random) else value.get_state()
+    if isinstance(value, random.Random):
+        return value.getstate()
+    if isinstance(value, np.random.RandomState | torch.Generator):
+        return value.get_state()
     if isinstance(value, types.CodeType):
         return value.co_code, value.co_names, value.co_consts
     if isinstance(value, types.FunctionType) and not is_library(value):

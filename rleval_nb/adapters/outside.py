@@ -3,7 +3,7 @@
 import dis
 import inspect
 import types
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from functools import lru_cache, partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import nn
 
 from rleval_nb.adapters.fingerprints import CONTAINERS, fingerprints
 from rleval_nb.adapters.references import is_library, is_library_module
-from rleval_nb.adapters.weights import modules_of
+from rleval_nb.adapters.weights import Weights, modules_of
 
 OWN = "policy"  # begins the name of whatever is reached through the policy's own attributes
 
@@ -146,11 +146,13 @@ def _entries(policy: object) -> Iterator[tuple[object, str]]:
                 yield vars(module)[attribute], f"{name}.{attribute}"
 
 
-def outside_state(policy: object, captured: Collection[str] = ()) -> dict[str, int]:
+def outside_state(policy: object, weights: Weights | None = None) -> dict[str, int]:
     """Fingerprints by name. What the code itself writes to is its memory or its output, and is left out."""
     walk = _Walk()
     for target, name in _entries(policy):
         walk.call(target, name)
-    left_out = walk.written | {f"{OWN}.{name}" for name in captured}
-    read = {name: value for name, value in walk.read.items() if not name.endswith(".training")}
+    left_out = walk.written | {f"{OWN}.{name}" for name in (weights.attributes if weights else ())}
+    # Any attribute of a module may be among its extra state.
+    extra = tuple(f"{OWN}.{name}".rstrip(".") + "." for name in (weights.extra_state if weights else ()))
+    read = {k: value for k, value in walk.read.items() if not (k.endswith(".training") or k.startswith(extra))}
     return fingerprints({name: value for name, value in read.items() if name not in left_out})

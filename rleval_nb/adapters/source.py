@@ -92,5 +92,5 @@ def keys_written(method: Callable[..., object]) -> frozenset[str] | None:
     for key in _written(tree, {each.arg for each in tree.args.args[1:]}):
         last = key.elts[-1] if isinstance(key, ast.Tuple) and key.elts else key
         is_text = isinstance(last, ast.Constant) and isinstance(last.value, str)
-        found.add(ast.literal_eval(last) if is_text else "reward" if "reward" in ast.unparse(last) else ANY_KEY)  # type: ignore[arg-type]
+        found.add(ast.literal_eval(last) if is_text else "reward" if "reward" in ast.unparse(last) else ANY_KEY)
     return frozenset(found)

@@ -179,7 +179,7 @@ def attached(target: object, name: str) -> tuple[dict[Any, Any], bool]:
     return vars(target)[name], new
 
 
-def original(target: object, name: str) -> Callable[..., object]:
+def original(target: object, name: str) -> Callable[..., Any]:
     """The method that `override` replaced."""
     found = vars(target).get("_rleval_originals", {}).get(name, vars(target).get(name))
     return found or getattr(type(target), name).__get__(target)

@@ -9,7 +9,6 @@ from tensordict.nn import CudaGraphModule
 from torch import nn
 from torch.nn.modules import module as module_globals
 from torch.nn.modules.lazy import LazyModuleMixin
-from torch.nn.utils import parametrize
 
 COMPILED_PREFIX = "_orig_mod"
 PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
@@ -72,8 +71,8 @@ def stand_alone(module: nn.Module) -> None:
     parametrised module has the original's key in that cache.
     """
     vars(module).pop("_compiled_call_impl", None)
-    if parametrize.is_parametrized(module):
-        cls, members = type(module), {name: _uncached(name) for name in module._modules["parametrizations"]._modules}  # type: ignore[union-attr]
+    if isinstance(found := dict(module._modules.items()).get("parametrizations"), nn.ModuleDict) and len(found):
+        cls, members = type(module), {name: _uncached(name) for name in found}
         module.__class__ = type(cls.__name__, cls.__bases__, {**members, "__module__": cls.__bases__[0].__module__})
     for name, child in module._modules.items():
         if child is not None:

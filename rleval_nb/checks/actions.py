@@ -70,6 +70,14 @@ class Bounds(Check):
                     yield Finding("action-outside", text, is_note=True)
 
 
+def _is_allowed(mask: object, chosen: np.ndarray, choices: int) -> bool | None:
+    """For one row, with an index for each agent. None if the mask is not one for these choices."""
+    if (flags := np.asarray(as_array(mask))).size != chosen.size * choices:
+        return None
+    flags = flags.reshape(chosen.size, choices).astype(bool)
+    return bool((flags[np.arange(chosen.size), chosen.ravel().clip(0, choices - 1)] | ~flags.any(axis=1)).all())
+
+
 class Masked(Check):
     """A mask is looked for at the first two steps: among the entries, in the info, and in ``action_masks()``."""
 
@@ -107,12 +115,12 @@ class Masked(Check):
         for index, source in self._sources.items():
             spec, masks = self._specs[index], source(batch, live)
             chosen = spec.decode(batch.array(spec.key)).astype(int) - spec.start  # type: ignore[arg-type]
-            for row in np.flatnonzero(live) if masks is not None else ():
-                mask = np.asarray(as_array(masks[row])).reshape(-1)  # type: ignore[index]
-                if mask.size == chosen[row].size * (spec.choices or 0):
-                    mask, indices = mask.reshape(chosen[row].size, -1), np.clip(chosen[row], 0, (spec.choices or 1) - 1)
-                    allowed = mask[np.arange(len(mask)), indices.ravel()].astype(bool) | ~mask.any(axis=1)
-                    self._steps, self._masked = self._steps + 1, self._masked + (not allowed.all())
+            for row in np.flatnonzero(live).tolist():
+                if (
+                    masks is not None
+                    and (allowed := _is_allowed(masks[row], chosen[row], spec.choices or 0)) is not None
+                ):
+                    self._steps, self._masked = self._steps + 1, self._masked + (not allowed)
 
     def on_rollout(self, setup: Setup, job: Job, outcome: Outcome) -> Iterator[Finding]:
         if self._masked:

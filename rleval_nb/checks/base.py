@@ -30,7 +30,7 @@ class Check(Observer, Protocol):
     codes: tuple[str, ...]
     title: str = ""  # what it shows to be so, for "How it was measured". Several checks may share one
     is_costly: bool = False  # then it sees only some jobs, and its findings stand until the next of those
-    evidence: Evidence  # for a costly one
+    evidence: Evidence = NotImplemented  # given to a costly one
 
     def watches_steps(self) -> bool:
         return any(getattr(type(self), name) is not hook for name, hook in vars(Observer).items() if name[:3] == "on_")

@@ -83,7 +83,7 @@ class Evidence(Observer):
         """Shows the policy these ``rows`` of the first ``count`` observations, as an episode's steps."""
         agent, envs, batches = self._setup.agent, self._setup.envs, list(self._batches)
         chosen = np.arange(np.prod(batches[0].shape(()), dtype=int)) if rows is None else rows
-        actions, found, drew = [action.key for action in envs.specs.actions], [], False
+        actions, found, drew = [action.key for action in envs.specs.actions], list[dict[Key, np.ndarray]](), False
         with envs.instances.draws.using(Stream(seed)):
             if afresh:
                 agent.start(batches[0].take(chosen))

@@ -60,8 +60,8 @@ class Generators(Check):
         if instances.loan is not None:
             yield instances.loan
         if instances.draws.kept_seeding and not (instances.draws.undid_seeding or instances.draws.owns_process):
-            text = "The env, the policy or a factory calls torch.manual_seed. That seeds the evaluation's own "
-            yield Finding("global-seed", f"{text}generators, and none of training's, CPU or GPU.", is_note=True)
+            text = "The env, the policy or a factory seeds torch's global generator. The call went to the evaluation's "
+            yield Finding("global-seed", f"{text}own generators, and to none of training's, CPU or GPU.", is_note=True)
         if instances.draws.undid_seeding and not instances.draws.owns_process:
             text = (
                 "The env or a factory seeds torch's global generator. That was undone at once, but a draw by training "

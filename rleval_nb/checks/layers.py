@@ -51,6 +51,11 @@ def _only_in_training(layer: Traits, effect: str | None) -> Iterator[Finding]:
     text = f"train_env has {layer.name} at {layer.model_id}, which the evaluation env lacks."
     if effect:
         yield Finding("missing-layer", f"{text} It changes the {effect}. {_CURE}")
+    elif layer.has_tensors and not (layer.reads or layer.writes):
+        text = f"train_env has state in {layer.name} at {layer.model_id}, which the evaluation env lacks."
+        yield Finding(
+            "uncaptured-transform", f"{text} If the policy depends on it, add it, and pass it in weights_dict."
+        )
     elif layer.is_opaque or layer.state:
         doubt = "Its source cannot be read" if layer.is_opaque else "It has state of its own"
         yield Finding("missing-layer", f"{text} {doubt}, but nothing shows that it changes the task.", is_note=True)
@@ -91,7 +96,7 @@ class Layers(Check):
 
     def _differences(self, theirs: Traits, ours: Traits, moving: Collection[tuple[str, str]]) -> Iterator[Finding]:
         settings, state = (
-            [name for name in differing(a, b) if (ours.model_id, name) not in moving]  # type: ignore[arg-type]
+            [name for name in differing(a, b) if (ours.model_id, name) not in moving]
             for a, b in ((theirs.settings, ours.settings), (theirs.state, ours.state))
         )
         where = f"{ours.name} at {ours.model_id}"

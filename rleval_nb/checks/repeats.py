@@ -22,6 +22,7 @@ from rleval_nb.rollout.job import Job, Outcome
 from rleval_nb.rollout.setup import Remedy, Setup
 
 _LEAST_STEPS = 50
+_RECORDS = frozenset({*BOOKKEEPING, "traj_count", "info"})  # entries that are about the episode
 _CURES = {
     "env": "Make reset(seed=...) restart all of its state, and draw only from self.np_random.",
     "policy": "It keeps state or a generator outside itself. Make that an attribute, or draw with torch.",
@@ -40,7 +41,7 @@ class _Event(NamedTuple):
 
 def _inputs(setup: Setup) -> list[Key]:
     """The observations that the policy reads, as far as it says."""
-    keys = [key for key in setup.envs.specs.observations if key_parts(key)[-1] not in {*BOOKKEEPING, "traj_count"}]
+    keys = [key for key in setup.envs.specs.observations if _RECORDS.isdisjoint(key_parts(key))]
     reads = [key_parts(key) for key in setup.agent.reads]
     return [key for key in keys if not reads or any(key_parts(key)[: len(each)] == each for each in reads)]
 
@@ -89,10 +90,12 @@ class _Trace(Observer):
             self._steps += 1
 
     def difference(self, other: "_Trace", steps: int) -> _Event | None:
-        for own, theirs in zip_longest(self.events, other.events):
-            if own != theirs and min(each.step for each in (own, theirs) if each) < steps:
-                return theirs if theirs and theirs.what == "ending" else own or theirs
-        return None
+        pairs = zip_longest(self.events, other.events)
+        found = [(a, b) for a, b in pairs if a != b and min(each.step for each in (a, b) if each) < steps]
+        if not found or (not self._setup.agent.reads and all(a and a.what == "observation" for a, _ in found)):
+            return None  # a policy that does not say what it reads has not minded
+        own, theirs = found[0]
+        return theirs if theirs and theirs.what == "ending" else own or theirs
 
 
 def _running_state(first: _Trace, again: _Trace) -> Iterator[Finding]:

@@ -45,7 +45,7 @@ def first_action(env: object) -> np.ndarray | int:
 def _count_from_start(base: GymWrapper) -> None:
     if np.any(start := first_action(base)) and isinstance(base.action_spec, OneHot | MultiOneHot):
         read = stacks.original(base, "read_action")
-        stacks.override(base, "read_action", lambda action: read(action) + start)
+        stacks.override(base, "read_action", lambda action: np.add(read(action), start))
 
 
 def install(env: object, metered: Sequence[Key] | None) -> None:

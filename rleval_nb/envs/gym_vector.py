@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -24,7 +25,8 @@ def _show_last_observations(core: gym.vector.VectorEnv) -> None:
                 iterate(core.observation_space, observations), info["final_obs"], info["_final_obs"], strict=True
             )
             last = [final if has_ended else own for own, final, has_ended in rows]
-            observations = concatenate(space, last, create_empty_array(space, core.num_envs))
+            empty: Any = create_empty_array(space, core.num_envs)
+            observations = concatenate(space, last, empty)
         return observations, *rest, info
 
     stacks.override(core, "step", showing)

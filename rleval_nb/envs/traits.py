@@ -47,6 +47,7 @@ class Traits:
     is_opaque: bool = False  # it has code of its own, and no source to read
     is_normalizer: bool = False
     is_own: bool = False  # the user's code, whose attributes may be state
+    has_tensors: bool = False
     settings: Mapping[str, tuple[int, str]] = field(default_factory=dict)  # a fingerprint, and the value in words
     state: Mapping[str, int] = field(default_factory=dict)
 
@@ -80,10 +81,11 @@ def _attributes(target: object) -> dict[str, object]:
     return own | (weights.tensors_of(target) if isinstance(target, torch.nn.Module) else {})
 
 
-def _values(target: object) -> dict[str, Any]:
+def _values(target: Any) -> dict[str, Any]:
     """The arguments that it keeps and, for the user's own layer, everything else."""
+    cls: Any = type(target)
     attributes = {name: value for name, value in _attributes(target).items() if not _INCIDENTAL.search(name)}
-    given = {name: value for name, value in attributes.items() if name.lstrip("_") in _parameters(type(target))}
+    given = {name: value for name, value in attributes.items() if name.lstrip("_") in _parameters(cls)}
     if is_library(type(target)):
         given = {**given, **vars(target).get("_saved_kwargs", {})}
         given |= {"in_keys": [str(key) for key in target.in_keys or ()]} if isinstance(target, rl.CatTensors) else {}
@@ -91,10 +93,11 @@ def _values(target: object) -> dict[str, Any]:
     if is_library(type(target)):
         return {"settings": settings}
     state = {k: v for k, v in attributes.items() if k not in given and not (callable(v) or isinstance(v, GENERATORS))}
-    at_reset, anywhere = _written(type(target))
+    at_reset, anywhere = _written(cls)
+    has_tensors = isinstance(target, torch.nn.Module) and bool(weights.tensors_of(target))
     passing = {name for name, value in state.items() if name in anywhere and isinstance(value, int | str | None)}
     state = {name: value for name, value in state.items() if name not in passing and name.split(".")[0] not in at_reset}
-    return {"settings": settings, "state": fingerprints(state), "is_own": True}
+    return {"settings": settings, "state": fingerprints(state), "is_own": True, "has_tensors": has_tensors}
 
 
 def _own_methods(target: object, *names: str) -> list[Any]:
@@ -123,6 +126,10 @@ def _of_wrapper(wrapper: Any) -> dict[str, Any]:
         sees, found = wrapper.observation_space.shape != wrapper.env.observation_space.shape, (False, False)
     elif wrapper.observation_space.shape != wrapper.env.observation_space.shape:
         sees = True
+    if isinstance(wrapper, gym.wrappers.AddRenderObservation) and isinstance(
+        wrapper.observation_space, gym.spaces.Dict
+    ):
+        return {"writes": frozenset(["pixels"])}
     sees, acts = sees or bool(found and found[0]), acts or bool(found and found[1])
     return {"writes": frozenset([ANY_KEY] if sees else []), "changes_actions": acts, "is_opaque": found is None}
 

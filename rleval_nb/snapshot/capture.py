@@ -83,7 +83,7 @@ class Sources:
     def _outside(self, given: Given, weights: Weights | None) -> dict[str, int]:
         code = self._live(given) if self._from_factory else self._code
         with suppress(Exception):
-            return outside_state(code, weights.attributes if weights else ())
+            return outside_state(code, weights)
         return {}
 
     def step_for(self, given: Given) -> int | None:

@@ -19,9 +19,9 @@ _SAMPLED_VALUES = 64
 class _Sampler:
     """Copies a few values of each parameter, which any update changes. It never waits for a GPU."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module | None) -> None:
         self._views: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
-        for each in module.parameters():
+        for each in () if module is None else module.parameters():
             if not (is_lazy(each) or each.is_meta) and type(each) is nn.Parameter and each.layout == torch.strided:
                 view = each.detach().as_strided((each.numel(),), (1,))[:: 1 + each.numel() // _SAMPLED_VALUES]
                 self._views.setdefault((each.device, each.dtype), []).append(view)
@@ -56,7 +56,7 @@ class SafePoints:
         self._stepping: set[int] = set()  # threads
         self._module: nn.Module | None = None
         self._parameters: list[int] = []
-        self._sampler: _Sampler | None = None
+        self._sampler = _Sampler(None)
         self._whole: list[torch.Tensor] | None = None  # a sample from the last moment that was known to be safe
 
     def start(self) -> None:
@@ -76,7 +76,7 @@ class SafePoints:
     def _after(self, optimiser: torch.optim.Optimizer, *_: object) -> None:
         if torch.compiler.is_compiling():
             return
-        self._whole = self._sampler and self._sampler.sample()
+        self._whole = self._sampler.sample()
         self._stepping.discard(threading.get_ident())
         self._after_step()
 
@@ -87,8 +87,8 @@ class SafePoints:
 
     def follow(self, module: nn.Module | None) -> None:
         """Notes the module's own parameters: a loss's forward pass swaps others in for a while."""
-        self._sampler = None if module is None else _Sampler(module)
-        self._whole = self._sampler and self._sampler.sample()
+        self._sampler = _Sampler(module)
+        self._whole = self._sampler.sample()
         self._module, self._parameters = module, [] if module is None else _identities(module)
 
     def read_aside(self, module: nn.Module | None, read: Callable[[], T]) -> T | None:

@@ -175,4 +175,4 @@ def test_the_evaluation_thread_keeps_to_torchs_thread_count(evaluate):
             return super().step(action)
 
     evaluate(Computing, linear(), num_trajectories=1)
-    assert helpers == [set(), set()]
+    assert helpers == [set()] * 4  # two steps, played twice

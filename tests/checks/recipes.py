@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
 
 import gymnasium as gym
 import numpy as np
@@ -134,18 +133,6 @@ def vecnorm_v2_defaults():
     env = make_env()
     actor = tanh_normal(env, return_log_prob=True)
     return Setup(make_env, actor, *collect(env, actor, ppo_loss(actor, sizes(env)[0]), frames=256, first=4))
-
-
-def evaluated_before_training():
-    """The curve starts at step 0, when the normaliser has seen only a reset."""
-
-    def make_env():
-        return stack(envs.GymEnv("Pendulum-v1"), envs.VecNormV2(OBSERVATION))
-
-    env = make_env()
-    actor = tanh_normal(env, return_log_prob=True)
-    collector, training = collect(env, actor, ppo_loss(actor, 3))
-    return Setup(make_env, actor, collector, chain([0], training), blocking=True)
 
 
 def off_policy_env(env):
@@ -405,7 +392,6 @@ RECIPES = {
     "ppo_humanoid": partial(ppo_mujoco, "Humanoid-v5"),
     "ppo_tutorial": ppo_tutorial,
     "vecnorm_v2_defaults": vecnorm_v2_defaults,
-    "evaluated_before_training": evaluated_before_training,
     "sac": sac,
     "td3": td3,
     "dqn_cartpole": dqn_cartpole,

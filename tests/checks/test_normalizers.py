@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict
-from torchrl.envs import VecNormV2
+from torchrl.envs import VecNorm, VecNormV2
 
 from rleval_nb import EvaluationError
-from tests.helpers import Countdown, gaussian_actor, linear, normalised_pendulum, trained, transformed
+from tests.helpers import Countdown, gaussian_actor, linear, normalised_pendulum, pendulum, trained, transformed
 from tests.page import Page
 
 NAMES = {"observation": ["calm", "odd", "other"]}
@@ -47,9 +47,28 @@ def only(texts):
     return texts[0]
 
 
-def test_a_scale_at_its_floor(diagnose):
-    text = only(diagnose((0.0, 0.0), (0.0, 0.0)).warnings)
-    assert text.startswith("'observation' feature odd") and "floor" in text
+@pytest.mark.parametrize("value", [0.0, 9.81])
+def test_a_constant_feature_is_a_note_until_evaluation_changes_it(diagnose, value):
+    same = diagnose((value, 0.0), (value, 0.0))
+    assert not same.warnings and only(same.notes).startswith("'observation' feature odd")
+    assert "constant in training" in same.notes[0] and "floor" in same.notes[0]
+    for evaluation in ((value + 1, 0.0), (value, 2.0)):
+        text = diagnose((value, 0.0), evaluation).warnings[0]
+        assert text.startswith("'observation' feature odd") and text.endswith("[constant-feature]")
+
+
+def test_a_small_spread_under_a_large_eps_is_no_constant(diagnose):
+    result = diagnose((0.0, 0.01), (0.0, 0.01), eps=0.1)
+    assert not result.warnings and not result.notes
+
+
+def test_a_count_that_decays_is_not_too_few_samples(evaluate):
+    def make_env():
+        return pendulum(VecNorm(["observation"], decay=0.9))
+
+    result = evaluate(make_env, gaussian_actor(), train_env=trained(make_env(), 100), num_trajectories=1, max_steps=2)
+    assert result.normalizers[0].count == pytest.approx(10, abs=0.01)
+    assert "too few" not in "".join(result.warnings + result.notes)
 
 
 def test_inputs_far_outside_the_training_range(diagnose):

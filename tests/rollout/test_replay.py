@@ -73,7 +73,7 @@ def test_a_return_that_differs_is_pointed_out(evaluator_for):
             return super().step(action + next(clock))
 
     evaluator = evaluator_for(Drifting, linear(), num_trajectories=1)
-    with pytest.warns(RuntimeWarning, match="7 and does not match the recorded 3"):
+    with pytest.warns(RuntimeWarning, match="11 and does not match the recorded 3"):
         assert evaluator.replay(evaluator.evaluate(), 0).warnings
 
 
