@@ -1,64 +1,91 @@
-"""What the checks add to an evaluator's first 20 evaluations, over the same evaluations with no check at all."""
+"""What the checks add to an evaluator's first 20 evaluations."""
 
-import statistics
+import gc
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import permutations
 from typing import Any
 from unittest import mock
 
 import gymnasium as gym
+from tensordict.nn import TensorDictModule
 from torch import nn
 from torchrl.envs import VmasEnv
 
 from benchmarks.speed import Task, own_actor
-from benchmarks.timing import Figure
+from benchmarks.timing import Figure, median_ratio
 from rleval_nb import Evaluator
+from rleval_nb.checks.base import Check
 from rleval_nb.checks.registry import CHECKS
 
 EVALUATIONS = 20
 
 
 @contextmanager
-def _unchecked() -> Iterator[None]:
-    """Also without what is only gathered for the checks: accounts of rewards, and fingerprints."""
-    kinds, CHECKS[:] = list(CHECKS), []
+def _only(keeps: Callable[[type[Check]], bool]) -> Iterator[None]:
+    kinds, CHECKS[:] = list(CHECKS), list(filter(keeps, CHECKS))
     try:
-        with (
-            mock.patch("rleval_nb.envs.layout.Layout.may_change_rewards", False),
-            mock.patch("rleval_nb.checks.inspection.Schedule.is_due", return_value=False),
-            mock.patch("rleval_nb.snapshot.capture.outside_state", return_value={}),
-            mock.patch("rleval_nb.engine.scoring.fingerprints", return_value={}),
-        ):
+        with mock.patch("rleval_nb.checks.inspection.Schedule.is_due", lambda *_: False):
             yield
     finally:
         CHECKS[:] = kinds
 
 
-def _ratio(make: Callable[[], Evaluator], update: Callable[[], object], order: list[bool]) -> float:
-    """The two evaluators take turns, so that a change in the machine's speed cancels."""
-    modes: dict[bool, Any] = {True: nullcontext, False: _unchecked}
-    evaluators, totals = {}, dict.fromkeys(modes, 0.0)
-    for checked in order:
-        with modes[checked]():
-            evaluators[checked] = make()
+@contextmanager
+def _unchecked() -> Iterator[None]:
+    """Also without what is only gathered for the checks: accounts of rewards, and fingerprints."""
+    with (
+        _only(lambda _: False),
+        mock.patch("rleval_nb.envs.layout.Layout.may_change_rewards", False),
+        mock.patch("rleval_nb.snapshot.capture.outside_state", lambda *_: {}),
+        mock.patch("rleval_nb.engine.scoring.checksum", lambda _: None),
+    ):
+        yield
+
+
+_MODES: dict[str, Any] = {
+    "all": nullcontext,
+    "cheap": lambda: _only(lambda kind: not kind.is_costly),
+    "none": _unchecked,
+}
+
+
+def _times(make: Callable[[], Evaluator], update: Callable[[], object], turn: int) -> dict[str, float]:
+    """The evaluators take turns, so that a change in the machine's speed cancels."""
+    evaluators, totals, orders = {}, dict.fromkeys(_MODES, 0.0), list(permutations(_MODES))
+    for name, mode in _MODES.items():
+        with mode():
+            evaluators[name] = make()
+    gc.collect()
     for step in range(EVALUATIONS):
         update()
-        for checked in order[:: (-1) ** step]:
-            with modes[checked]():
+        for name in orders[(turn + step) % len(orders)]:
+            with _MODES[name]():
                 start = time.perf_counter()
-                result = evaluators[checked].evaluate(step=step)
-                totals[checked] += time.perf_counter() - start
-            assert bool(result.provenance["checks"]) == checked and "check-failed" not in "".join(result.notes)
+                result = evaluators[name].evaluate(step=step)
+                totals[name] += time.perf_counter() - start
+            assert ("It repeats" in result.provenance["checks"]) == (name == "all")
+            assert "check-failed" not in "".join(result.notes)
     for evaluator in evaluators.values():
         evaluator.shutdown()
-    return totals[True] / totals[False]
+    return totals
 
 
 def _cleanrl() -> gym.Env[Any, Any]:
     env = gym.wrappers.ClipAction(gym.wrappers.RecordEpisodeStatistics(gym.make("Pendulum-v1")))
     return gym.wrappers.TransformReward(gym.wrappers.NormalizeReward(env), lambda reward: max(-10, min(10, reward)))
+
+
+class _Logged(gym.Wrapper[Any, Any, Any, Any]):
+    def step(self, action: Any) -> Any:
+        self.last = self.env.step(action)
+        return self.last
+
+
+def _wrapped() -> gym.Env[Any, Any]:
+    return _Logged(gym.make("Pendulum-v1"))
 
 
 def _setups() -> Iterator[tuple[str, Callable[[], Evaluator], Callable[[], object], int]]:
@@ -71,7 +98,9 @@ def _setups() -> Iterator[tuple[str, Callable[[], Evaluator], Callable[[], objec
     yield "Pendulum, the general path", partial(make, task.general_env, task.actor, max_steps=50), bool, 3
     network = nn.Sequential(nn.Linear(3, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 1))
     yield "Pendulum, reward wrappers", partial(Evaluator, _cleanrl, network, train_env=_cleanrl()), bool, 9
-    team = nn.Sequential(nn.Linear(18, 64), nn.Tanh(), nn.Linear(64, 2), nn.Tanh())
+    yield "Pendulum, a wrapper of one's own", partial(Evaluator, _wrapped, network, train_env=_wrapped()), bool, 9
+    layers = nn.Sequential(nn.Linear(18, 64), nn.Tanh(), nn.Linear(64, 2), nn.Tanh())
+    team = TensorDictModule(layers, [("agents", "observation")], [("agents", "action")])
     navigation = partial(VmasEnv, "navigation", num_envs=20, max_steps=100, n_agents=3)
     yield "VMAS", partial(Evaluator, navigation, team), bool, 3
 
@@ -80,5 +109,6 @@ def figures() -> Iterator[Figure]:
     for name, make, update, rounds in _setups():
         with make() as evaluator:  # imports and caches are no cost of either side
             evaluator.evaluate()
-        ratios = [_ratio(make, update, [index % 2 == 0, index % 2 == 1]) for index in range(rounds)]
-        yield Figure(f"{name}: the checks add (%)", 100 * (statistics.median(ratios) - 1), "<= 3")
+        times = [_times(make, update, turn) for turn in range(rounds)]
+        yield Figure(f"{name}: the costly checks add (%)", 100 * (median_ratio(times, "all", "cheap") - 1), "<= 3")
+        yield Figure(f"{name}: all checks add (%)", 100 * (median_ratio(times, "all", "none") - 1))

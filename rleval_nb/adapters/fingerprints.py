@@ -31,17 +31,19 @@ def _array(values: Any) -> int | None:
     if isinstance(values, torch.Tensor):
         if is_lazy(values) or values.is_meta or values.is_nested or values.layout != torch.strided:
             return None
-        with unredirected():
-            flat = values.detach().reshape(-1)
-            try:
-                sample = as_array(flat[:: 1 + len(flat) // _MAX_VALUES])
-            except TypeError:  # a dtype that NumPy lacks
-                return None
+        try:
+            if values.numel() <= _MAX_VALUES:
+                sample = as_array(values)
+            else:
+                with unredirected():
+                    sample = as_array(values.detach().reshape(-1)[:: 1 + values.numel() // _MAX_VALUES])
+        except TypeError:  # a dtype that NumPy lacks
+            return None
     elif values.dtype.hasobject:
         return None
     else:
-        sample = np.asarray(values).reshape(-1)[:: 1 + values.size // _MAX_VALUES]
-    return zlib.crc32(sample.tobytes(), zlib.crc32(repr(tuple(values.shape)).encode()))
+        sample = values if values.size <= _MAX_VALUES else values.reshape(-1)[:: 1 + values.size // _MAX_VALUES]
+    return zlib.crc32(sample.tobytes(), len(values.shape))
 
 
 def _parts(value: Any) -> object:
@@ -89,3 +91,8 @@ def fingerprints(values: Mapping[str, object]) -> dict[str, int]:
 def differing(a: Mapping[str, object], b: Mapping[str, object]) -> list[str]:
     """The names that both have, with other values."""
     return [name for name in a if name in b and a[name] != b[name]]
+
+
+def checksum(tensors: Mapping[str, torch.Tensor]) -> int:
+    """Of weights, in whatever order they come."""
+    return sum(zlib.crc32(name.encode(), _array(tensor) or 0) for name, tensor in tensors.items()) % 2**32

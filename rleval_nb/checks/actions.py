@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -21,22 +22,26 @@ Masks = Callable[[Batch, np.ndarray], Sequence[object] | np.ndarray | None]  # o
 
 
 class _Extremes:
+    """Keeps each step as bytes, which is several times faster than anything that NumPy could do with it."""
+
     def __init__(self, spec: ActionSpec) -> None:
-        self.spec, self.pending = spec, list[np.ndarray]()
+        self.spec, self.actions, self.lives = spec, list[bytes](), list[bytes]()
+        self.dtype: np.dtype[np.generic] | None = None
         self.count = self.outside = 0
-        self.worst, self._excess = 0.0, 0.0
+        self.worst = 0.0
 
     def reduce(self) -> None:
-        if not self.pending or self.spec.bounds is None:
+        if not self.actions or self.spec.bounds is None:
             return
-        values, (low, high) = self.spec.decode(np.concatenate(self.pending)), self.spec.bounds
-        excess = np.maximum(low - values, values - high)
-        rounding = 1e-6 * np.maximum(np.abs(values), 1)
-        self.count += len(values)
-        self.outside += int((excess > rounding).reshape(len(values), -1).any(axis=1).sum())
-        if excess.max() > self._excess:
-            self.worst, self._excess = float(np.broadcast_to(values, excess.shape).flat[excess.argmax()]), excess.max()
-        self.pending.clear()
+        values, (low, high) = np.frombuffer(b"".join(self.actions), self.dtype), self.spec.bounds
+        live = np.frombuffer(b"".join(self.lives), bool)
+        self.actions, self.lives, self.count = [], [], self.count + np.count_nonzero(live)
+        if not self.spec.one_hot and values.min() >= low.max() and values.max() <= high.min():
+            return
+        values = self.spec.decode(values.reshape(-1, *self.spec.shape)[live])
+        is_outside = np.maximum(low - values, values - high) > 1e-6 * np.maximum(np.abs(values), 1)
+        self.outside += int(is_outside.reshape(len(values), -1).any(axis=1).sum())
+        self.worst = max(self.worst, float(np.abs(values[is_outside]).max(initial=0)))
 
 
 class Bounds(Check):
@@ -50,9 +55,12 @@ class Bounds(Check):
 
     def on_action(self, batch: Batch, live: np.ndarray) -> None:
         for each in self._watched:
-            each.pending.append(batch.array(each.spec.key)[live])  # type: ignore[index]
-            if len(each.pending) >= _CHUNK:
+            values: Any = batch.array(each.spec.key)
+            if values.dtype is not each.dtype or len(each.actions) >= _CHUNK:
                 each.reduce()
+                each.dtype = values.dtype
+            each.actions.append(values.tobytes())
+            each.lives.append(live.tobytes())
 
     def on_rollout(self, setup: Setup, job: Job, outcome: Outcome) -> Iterator[Finding]:
         for each in self._watched:
@@ -60,7 +68,7 @@ class Bounds(Check):
             if each.outside and each.spec.bounds:
                 low, high = each.spec.bounds[0].min(), each.spec.bounds[1].max()
                 text = f"'{key_label(each.spec.key)}' was outside the action space, {low:g} to {high:g}, in "
-                text += f"{each.outside:,} of {each.count:,} steps, as far as {abs(each.worst):.3g} in size. "
+                text += f"{each.outside:,} of {each.count:,} steps, as far as {each.worst:.3g} in size. "
                 if each.spec.is_discrete:
                     yield Finding(
                         "action-outside", f"{text}Return scores, or an action counted from the space's start."

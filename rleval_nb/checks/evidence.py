@@ -14,7 +14,7 @@ from rleval_nb.rollout.rules import ACTION_SCORES
 from rleval_nb.rollout.setup import Setup
 
 T = TypeVar("T")
-_MAX_KEPT = 4
+_MAX_KEPT = 3
 
 
 class Spread(Generic[T]):

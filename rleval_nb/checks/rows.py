@@ -35,11 +35,10 @@ class Rows(Check):
         if not setup.agent.slow_parts:  # the shortcuts work row by row
             return
         size = outcome.provenance["batch_size"]
-        with self.evidence.without_shortcuts():
-            mixes = self._mixes(size)
-            if mixes and job.settings.exploration_type == "random":  # a sampler may reject draws, and shift the others'
-                with set_interaction_type("deterministic", thread_local=True):
-                    mixes = self._mixes(size)
+        mixes = self._mixes(size)
+        if mixes and job.settings.exploration_type == "random":  # a sampler may reject draws, and shift the others'
+            with self.evidence.without_shortcuts(), set_interaction_type("deterministic", thread_local=True):
+                mixes = self._mixes(size)
         text = "The policy's action for one episode depends on the other episodes in its batch"
         if mixes and setup.can_play_alone:
             note = Finding("mixed-rows", f"{text}, so they are played one at a time, as with num_envs=1.", is_note=True)

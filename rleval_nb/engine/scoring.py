@@ -11,7 +11,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from rleval_nb.adapters import compiling
-from rleval_nb.adapters.fingerprints import fingerprint, fingerprints
+from rleval_nb.adapters.fingerprints import checksum
 from rleval_nb.adapters.isolation import Draws
 from rleval_nb.checks.base import Check
 from rleval_nb.checks.inspection import attempt, verdicts
@@ -118,7 +118,7 @@ class Scorer:
                 time=time.time(),
                 seconds=outcome.seconds,
                 unmeasured={name: indices for name, indices in unmeasured.items() if indices},
-                weights_checksum=fingerprint(fingerprints(weights.tensors)) if weights and weights.tensors else None,
+                weights_checksum=checksum(weights.tensors) if weights and weights.tensors else None,
                 **place,
             )
             checked = [f for check in self.checks for f in attempt(check, partial(check.on_result, draft, previous))]

@@ -27,11 +27,15 @@ _PASSING_STEPS = {
 }
 
 
+def _step_of(wrapper: object) -> object:
+    return getattr(stacks.original(wrapper, "step"), "__func__", None)
+
+
 def passes_rewards(wrapper: object) -> bool:
     """Whether its code is known to leave rewards and the number of steps alone. Normalisers are bypassed."""
     if kind_of(wrapper) or recorders.is_recording_wrapper(wrapper):
         return True
-    return getattr(stacks.original(wrapper, "step"), "__func__", None) in _PASSING_STEPS
+    return _step_of(wrapper) in _PASSING_STEPS
 
 
 @dataclass(frozen=True)
@@ -65,10 +69,13 @@ class Account:
         return [outer for inner, outer in pairwise(counted) if self.differ(inner.total, outer.total)]
 
 
-def _number(reward: Any) -> float:
-    if isinstance(reward, float | int | np.number):
-        return float(reward)
-    return float(np.asarray(reward).item()) if reward is not None and np.size(reward) == 1 else math.nan
+def _sums(rewards: list[Any]) -> tuple[float, float]:
+    """Of the rewards, and of their sizes."""
+    try:
+        values = np.array(rewards, float).reshape(len(rewards))
+    except (TypeError, ValueError):  # vectors, or numbers and arrays mixed
+        values = np.array([np.asarray(each).item() if np.size(each) == 1 else math.nan for each in rewards], float)
+    return float(values.sum()), float(np.abs(values).sum())
 
 
 class _GameOver(BaseException):
@@ -82,12 +89,14 @@ class _Meter:
         self.target, self.inner, self._game = target, inner, game
         self.own_step: Callable[[Any], StepResult] = target.step
         self._own_reset: Callable[..., Any] = target.reset
-        self.total = self.size = 0.0
+        self.rewards: list[Any] = []
         self.last: StepResult | None = None
-        self.has_outer = self.is_sealed = self.is_held = self.was_reset = False
+        self.is_alert = False  # whether the next step to return needs a look, although it ends nothing
+        self.outer: _Meter | None = None
+        self.is_sealed = self.is_held = self.was_reset = False
         self.goes_on: bool | None = None  # whether its reset goes on with the game, after an ending of its own
         if inner is not None:
-            inner.has_outer = True
+            inner.outer = self
         stacks.override(target, "step", self.step)
         stacks.override(target, "reset", self.reset)
 
@@ -98,16 +107,19 @@ class _Meter:
     def step(self, action: object) -> StepResult:
         if self.is_sealed and self.last is not None:  # the layer above skips frames, and has not looked at the flags
             return self.last[0], 0.0, *self.last[2:]
-        if self.inner is not None:
-            self.inner.is_sealed = False
         self.last = result = self.own_step(action)
-        reward = _number(result[1])
-        self.total, self.size = self.total + reward, self.size + abs(reward)
-        if result[2] or result[3]:
-            if self.inner is not None and not (result[3] or self.inner.has_ended):
+        self.rewards.append(result[1])
+        return self._look(result) if result[2] or result[3] or self.is_alert else result
+
+    def _look(self, result: StepResult) -> StepResult:
+        self.is_alert = False
+        if (inner := self.inner) is not None:
+            inner.is_sealed = False  # a wrapper may go on past an ending on purpose
+            if result[2] and not (result[3] or inner.has_ended):
                 self.last = result = self._game.ended_early(self, result)
-            self.is_sealed = self.has_outer and self.has_ended
-        return result
+        if self.outer is not None and self.has_ended:
+            self.is_sealed = self.outer.is_alert = True
+        return self._game.stepped(result) if self is self._game.top else result
 
     def reset(self, **options: object) -> Any:
         if self.is_held:
@@ -115,47 +127,55 @@ class _Meter:
         self.is_sealed, self.was_reset, self.last = False, True, None
         result = self._own_reset(**options)
         if self._game.is_opening:
-            self.total = 0.0
+            self.rewards = []
         return result
+
+
+def _watched(chain: list[Any]) -> list[tuple[Any, bool]]:
+    """The layers that need a meter, each with whether it may do anything. Each meter adds to every step."""
+    recorder = next((index for index, target in enumerate(chain) if recorders.sums_returns(target)), len(chain))
+    changes = [index > 0 and not passes_rewards(target) for index, target in enumerate(chain)]
+    is_free = [
+        flag and _step_of(target) is not gym.RewardWrapper.step for flag, target in zip(changes, chain, strict=True)
+    ]
+    wanted = {recorder if recorder < len(chain) else len(chain) - 1} | ({len(chain) - 1} if any(is_free) else set())
+    for index in range(len(chain)):
+        wanted |= {index - 1, index} if is_free[index] or (changes[index] and index < recorder) else set()
+    return [(chain[index], is_free[index]) for index in sorted(wanted)]
 
 
 class Game:
     def __init__(self, stack: stacks.Stack) -> None:
         chain = [stack.core, *(layer.target for layer in stack.layers if isinstance(layer.target, gym.Wrapper))]
-        is_free = [index > 0 and not passes_rewards(target) for index, target in enumerate(chain)]
         self._meters: list[_Meter] = []
-        for index, target in enumerate(chain):
-            if index in (0, len(chain) - 1) or any(is_free[index : index + 2]) or recorders.sums_returns(target):
-                self._meters.append(_Meter(target, self._meters[-1] if is_free[index] else None, self))
-        self._core, self._top, self.is_opening = stack.core, self._meters[-1], False
+        for target, is_free in _watched(chain):
+            self._meters.append(_Meter(target, self._meters[-1] if is_free else None, self))
+        self._core, self.top = stack.core, self._meters[-1]
         self._lives: int | None = None
         self._ender: _Meter | None = None
         self.open()
-        stacks.override(stack.gym_env, "step", self._step)
-        stacks.override(stack.gym_env, "reset", self._reset)
+        stacks.override(self.top.target, "reset", self._reset)
 
     def open(self) -> None:
         """Begins the account, after the reset."""
-        self._carried = [each.total for each in self._meters]
+        self._carried = [_sums(each.rewards)[0] if each.rewards else 0.0 for each in self._meters]
         self._closed: Account | None = None
         self._life_wrapper: str | None = None
         self.is_opening = False
         for meter in self._meters:
-            meter.total = meter.size = 0.0
+            meter.rewards = []
 
     def account(self) -> Account:
         """Up to now, or to the end of the episode if the env has reset itself since."""
-        paid = [
-            Paid(
-                type(each.target).__name__,
-                each.total,
-                isinstance(each.target, gym.RewardWrapper),
-                carried + each.total if recorders.sums_returns(each.target) else None,
-            )
-            for each, carried in zip(self._meters, self._carried, strict=True)
-        ]
-        size = max((each.size for each in self._meters if math.isfinite(each.size)), default=0.0)
-        return self._closed or Account(tuple(paid), size, self._life_wrapper)
+        if self._closed is not None:
+            return self._closed
+        paid, largest = [], 0.0
+        for meter, carried in zip(self._meters, self._carried, strict=True):
+            (total, size), target = _sums(meter.rewards), meter.target
+            recorded = carried + total if recorders.sums_returns(target) else None
+            paid.append(Paid(type(target).__name__, total, isinstance(target, gym.RewardWrapper), recorded))
+            largest = max(largest, size)  # which passes NaN by
+        return Account(tuple(paid), largest, self._life_wrapper)
 
     def ended_early(self, meter: _Meter, result: StepResult) -> StepResult:
         """A wrapper has ended the episode by itself. That stands, unless only a life was lost."""
@@ -171,32 +191,35 @@ class Game:
 
     def _next_life(self, ender: _Meter, result: StepResult) -> StepResult:
         """Resets all the wrappers, as training does: one of them may have to press a key to go on."""
-        position, before = self._meters.index(ender), [each.total for each in self._meters]
+        position, before = self._meters.index(ender), [len(each.rewards) for each in self._meters]
         beneath, observation, info = self._meters[position - 1], result[0], {}
         beneath.is_held = True
         try:
-            observation, info = self._top.reset()
+            observation, info = self.top.reset()
         except _GameOver:
             pass
         finally:
-            beneath.is_held = False
-        paid = beneath.total - before[position - 1]
-        for meter, total in zip(self._meters[position:], before[position:], strict=True):
-            meter.total = total + paid
+            beneath.is_held, self._ender = False, None
+        paid = _sums(beneath.rewards[before[position - 1] :])[0]
+        for meter, count in zip(self._meters[position:], before[position:], strict=True):
+            meter.rewards[count:] = [paid]
         self._life_wrapper = type(ender.target).__name__
         terminated, truncated = beneath.last[2:4] if beneath.last else (False, False)
         return observation, result[1] + paid, terminated, truncated, {**result[4], **info}
 
-    def _step(self, action: object) -> StepResult:
-        self._ender = None
-        result = self._top.step(action)
-        if self._ender is not None and result[2] and not result[3]:
-            result = self._next_life(self._ender, result)
-        if self._lives is not None:
-            self._lives = lives.lives_left(self._core, result[4]) or 0
+    def stepped(self, result: StepResult) -> StepResult:
+        """Sees the outermost meter's last step of an episode, and every step of an env with lives."""
+        ender, self._ender = self._ender, None
+        if ender is not None and result[2] and not result[3]:
+            result = self._next_life(ender, result)
+        self._count_lives(result[4], self._lives is not None)
         if result[2] or result[3]:
             self._closed = self.account()
         return result
+
+    def _count_lives(self, info: object, may_have_any: bool) -> None:
+        self._lives = lives.lives_left(self._core, info) if may_have_any else None
+        self.top.is_alert = self._lives is not None
 
     def _end_game(self) -> bool:
         """Tells a wrapper that kept the reset from the env beneath it that the game is over."""
@@ -212,9 +235,9 @@ class Game:
             self.is_opening = True
             for meter in self._meters:
                 meter.was_reset = False
-        result = self._top.reset(**options)
+        result = self.top.reset(**options)
         if is_seeded and not self._meters[0].was_reset and self._end_game():
-            result = self._top.reset(**options)
-        if is_seeded and any(meter.inner for meter in self._meters):
-            self._lives = lives.lives_left(self._core, result[1]) or 0
+            result = self.top.reset(**options)
+        if is_seeded:
+            self._count_lives(result[1], any(meter.inner for meter in self._meters))
         return result

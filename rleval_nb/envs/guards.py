@@ -10,7 +10,7 @@ from torchrl.data import MultiOneHot, OneHot
 from torchrl.envs import FrameSkipTransform, GymWrapper
 
 from rleval_nb.adapters import stacks
-from rleval_nb.envs import accounts, recorders
+from rleval_nb.envs import accounts
 from rleval_nb.records import Key
 
 
@@ -51,7 +51,6 @@ def _count_from_start(base: GymWrapper) -> None:
 def install(env: object, metered: Sequence[Key] | None) -> None:
     """``metered`` are the rewards to keep accounts of, where any layer may change them."""
     stack = stacks.unwrap(env)
-    recorders.install(stack)
     if metered is not None:
         accounts.install(stack, metered)
     for target in (layer.target for layer in stack.layers):

@@ -5,14 +5,16 @@ import inspect
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
+import numpy as np
 from torchrl.envs import Transform
 from torchrl.record import VideoRecorder
 
 from rleval_nb.adapters import stacks
 
-_HIDDEN = "_rleval_hidden"
+_RECORDS = (list, dict, set, deque, np.ndarray)
+_OUTPUTS = {"results_writer", "episode_trigger", "step_trigger"}  # of a Monitor and of RecordVideo
+_METHODS = ("step", "reset")  # which are ours, and may be overridden meanwhile
 
 
 def _is_named(target: object, *names: str) -> bool:
@@ -32,30 +34,19 @@ def has_dump(target: object) -> bool:
     return isinstance(target, Transform) and ("dump" in vars(target) or type(target).dump is not Transform.dump)
 
 
-def install(stack: stacks.Stack) -> None:
-    """Gives each recording wrapper a bypass. It has to lie under every other override."""
-
-    def bypass(wrapper: Any, name: str, switch: dict[str, bool]) -> None:
-        own = getattr(wrapper, name)
-        stacks.override(wrapper, name, lambda *a, **k: (getattr(wrapper.env, name) if switch else own)(*a, **k))
-
-    for wrapper in (layer.target for layer in stack.layers if is_recording_wrapper(layer.target)):
-        switch, new = stacks.attached(wrapper, _HIDDEN)
-        for name in ("step", "reset") if new else ():
-            bypass(wrapper, name, switch)
-
-
 def _hide(env: object, hides: bool, wrappers: bool) -> None:
+    """A recorder may change observations too. So it runs, on copies of its records, and without its files."""
     stack = stacks.unwrap(env)
     for target in (layer.target for layer in stack.layers):
+        if not (has_dump(target) or (wrappers and is_recording_wrapper(target))):
+            continue
         state = vars(target)
-        if _HIDDEN in state and wrappers:
-            state[_HIDDEN].update(on=True) if hides else state[_HIDDEN].clear()
-        elif has_dump(target) and hides:  # it may change observations too, so it runs, and forgets afterwards
+        if hides:
             own = {name: value for name, value in state.items() if not name.startswith(("_rleval", "_modules"))}
-            state.update({name: copy.copy(v) for name, v in own.items() if type(v) in (list, dict, set, deque)})
-            state.setdefault("_rleval_before", []).append(own)
-        elif has_dump(target):
+            state.update({name: copy.copy(value) for name, value in own.items() if type(value) in _RECORDS})
+            state.update(dict.fromkeys(own.keys() & _OUTPUTS))
+            state.setdefault("_rleval_before", []).append({k: v for k, v in own.items() if k not in _METHODS})
+        else:
             state.update(state["_rleval_before"].pop())
     stacks.map_workers(stack, _hide, hides, wrappers)
 
