@@ -35,7 +35,7 @@ class _Extremes:
             return
         values, (low, high) = np.frombuffer(b"".join(self.actions), self.dtype), self.spec.bounds
         live = np.frombuffer(b"".join(self.lives), bool)
-        self.actions, self.lives, self.count = [], [], self.count + np.count_nonzero(live)
+        self.actions, self.lives, self.count = [], [], self.count + int(np.count_nonzero(live))
         if not self.spec.one_hot and values.min() >= low.max() and values.max() <= high.min():
             return
         values = self.spec.decode(values.reshape(-1, *self.spec.shape)[live])

@@ -11,6 +11,7 @@ from torchrl.collectors import Collector
 
 from rleval_nb.adapters import references, stacks
 from rleval_nb.adapters.fingerprints import fingerprints
+from rleval_nb.envs import claims
 from rleval_nb.errors import EvaluationError, message_of
 from rleval_nb.records import Finding
 
@@ -79,7 +80,8 @@ class Loans:
 
     def sign_of_use(self, env: object) -> str | None:
         """Why someone else seems to use it."""
-        key = id(stacks.unwrap(env).core)
+        key = id(core := stacks.unwrap(env).core)
+        claims.claim(core).release()  # another evaluation, perhaps one that hangs, is no training
         has_changed = key not in self._signs and _state(self._known[key]) != self._states[key]
         if has_changed:
             self._signs[key] = "it has changed between evaluations"

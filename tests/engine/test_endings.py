@@ -180,7 +180,7 @@ def test_a_slow_evaluation_that_gets_on_is_no_hang(impatient, evaluator_for, mon
     monkeypatch.setattr(watchdog, "watching", counting)
     with warnings.catch_warnings(action="error", category=RuntimeWarning):
         assert evaluator_for(Slow, linear(), num_trajectories=1, seed=4).evaluate().mean == 6
-    assert seen == [True] * 6 * 40
+    assert seen == [True] * 6 * 40 * 2  # a check plays the episode again
 
 
 def test_a_callback_that_hangs_can_be_cancelled_too(impatient, evaluator_for, gate):
