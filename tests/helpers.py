@@ -1,10 +1,12 @@
 """Envs and policies whose returns are known, and plain loops to check the others against."""
 
+import re
 import threading
 
 import gymnasium as gym
 import numpy as np
 import torch
+import torchrl.envs
 from tensordict import TensorDict
 from tensordict.nn import NormalParamExtractor, TensorDictModule
 from torch import nn
@@ -213,3 +215,41 @@ class Painted(Countdown):
         assert self.render_mode == "rgb_array"
         Painted.renders += 1
         return np.full((32, 48, 3), [40 * self.steps, 20 * self.start % 256, 100], np.uint8)
+
+
+def codes(texts):
+    return [re.fullmatch(r"(?s).+ \[([a-z0-9-]+)\]", text)[1] for text in texts]
+
+
+def only(texts):
+    assert len(texts) == 1, texts
+    return texts[0]
+
+
+class Acting(nn.Module):
+    """A module of the user's own, from a function of itself and the observations."""
+
+    def __init__(self, function, **attributes):
+        super().__init__()
+        self.function = function
+        vars(self).update(attributes)
+
+    def forward(self, observation):
+        return self.function(self, observation)
+
+
+def batched(kind, make_env, count=2):
+    """The same Gymnasium env on each path, and in each kind of container."""
+    if kind in ("fast", "general"):
+        return on_path(kind, env=make_env)
+    if kind == "raw":
+        return make_env()
+    if kind in ("SerialEnv", "ParallelEnv"):
+        options = {"mp_start_method": "fork"} if kind == "ParallelEnv" else {}
+        inner = getattr(torchrl.envs, kind)(count, lambda: GymWrapper(make_env()), **options)
+        return TransformedEnv(inner, Unknown())
+    cls = gym.vector.SyncVectorEnv if kind == "SyncVectorEnv" else gym.vector.AsyncVectorEnv
+    return cls([make_env] * count, autoreset_mode="SameStep" if kind == "SameStep" else "NextStep")
+
+
+KINDS = ["raw", "general", "SerialEnv", "ParallelEnv", "SyncVectorEnv", "AsyncVectorEnv", "SameStep"]

@@ -23,7 +23,17 @@ from rleval_nb import EvaluationError, Evaluator, load_run
 from rleval_nb.checks.registry import all_codes
 from rleval_nb.engine.requests import Score
 from tests.conftest import need
-from tests.helpers import PATIENCE, Countdown, Gate, gaussian_actor, linear, normalised_pendulum, trained, transformed
+from tests.helpers import (
+    PATIENCE,
+    Countdown,
+    Gate,
+    codes,
+    gaussian_actor,
+    linear,
+    normalised_pendulum,
+    trained,
+    transformed,
+)
 from tests.page import Page
 from tests.synthetic import SAMPLE
 
@@ -43,10 +53,6 @@ def heard():
             return codes(str(each.message) for each in ours)
 
         yield take
-
-
-def codes(texts):
-    return [re.fullmatch(r"(?s).+ \[([a-z0-9-]+)\]", text)[1] for text in texts]
 
 
 def scaled():

@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDict
 from torchrl.collectors import Collector
 from torchrl.collectors import Evaluator as TorchRLEvaluator
-from torchrl.envs import GymEnv, RewardSum, StepCounter, TransformedEnv, VecNormV2
+from torchrl.envs import GymEnv, RewardSum, SerialEnv, StepCounter, TransformedEnv, VecNormV2
 from torchrl.modules import MLP, QValueActor
 from torchrl.objectives import DQNLoss, SoftUpdate
 from torchrl.record import CSVLogger, PixelRenderTransform, TensorboardLogger, VideoRecorder
@@ -16,7 +16,7 @@ from torchrl.trainers import EvaluatorHook, Trainer
 
 from rleval_nb import Evaluator
 from tests.conftest import need
-from tests.helpers import Countdown, Gate, Painted, linear, torchrl_loop, transformed, wrapped
+from tests.helpers import Countdown, Gate, Painted, Unknown, linear, torchrl_loop, transformed, wrapped
 
 
 def fixed_length():
@@ -75,6 +75,61 @@ def test_every_argument_and_method_is_there():
 def test_collector_arguments_that_would_change_the_result_warn(evaluator_for, option):
     with pytest.warns(UserWarning, match=f"{next(iter(option))}.*ignored"):
         evaluator_for(Countdown, linear(), **option)
+
+
+@pytest.mark.parametrize(
+    ("options", "phrase"),
+    [
+        ({"busy_policy": "never"}, "Unknown busy_policy 'never'"),
+        ({"episode_sampling": "all"}, "Unknown episode_sampling 'all'"),
+        ({"backend": "cloud"}, "Unknown backend 'cloud'"),
+        ({"policy_factory": print}, "Provide either `policy` or `policy_factory`, not both"),
+        ({"policy": None}, "Either `policy` or `policy_factory` must be provided"),
+        ({"backend": "process"}, "requires `env` to be a callable"),
+    ],
+)
+@pytest.mark.parametrize("cls", [TorchRLEvaluator, Evaluator], ids=["theirs", "ours"])
+def test_a_bad_argument_raises_torchrls_error(cls, options, phrase):
+    with pytest.raises(ValueError, match=phrase):
+        cls(fixed_length(), **{"policy": wrapped(linear()), "max_steps": 2, **options})
+
+
+@pytest.mark.parametrize("cls", [TorchRLEvaluator, Evaluator], ids=["theirs", "ours"])
+def test_a_call_at_a_bad_time_raises_torchrls_error(cls):
+    gate = Gate()
+    evaluator = cls(transformed(env=gate.env), wrapped(linear()), num_trajectories=1, max_steps=2, busy_policy="error")
+    evaluator.trigger_eval()
+    gate.wait_until_entered()
+    for call, phrase in (
+        (evaluator.trigger_eval, "Evaluation already pending"),
+        (evaluator.evaluate_episodes, "cannot run while an async evaluation is pending"),
+        (evaluator.state_dict, "requires no pending, queued, or unread"),
+        (lambda: evaluator.load_state_dict({}), "cannot be restored while evaluation work is pending"),
+    ):
+        with pytest.raises(RuntimeError, match=phrase):
+            call()
+    gate.opened.set(), evaluator.wait(), evaluator.shutdown()
+
+
+def test_a_missing_ray_raises_torchrls_error_too(monkeypatch):
+    monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
+    with pytest.raises(RuntimeError, match="Ray is required") as raised:
+        Evaluator(Countdown, linear(), backend="ray")
+    assert isinstance(raised.value, ImportError)
+
+
+@pytest.mark.parametrize("place", ["thread", "process", "workers"])
+def test_any_transform_with_a_dump_method_is_dumped(evaluator_for, tmp_path, place):
+    class Diary(Unknown):
+        def dump(self, step=None):
+            (tmp_path / f"at {step}").touch()
+
+    def make_env():
+        return SerialEnv(2, lambda: transformed(Diary())) if place == "workers" else transformed(Diary())
+
+    backend = "process" if place == "process" else "thread"
+    evaluator_for(make_env, linear(), num_trajectories=2, backend=backend).evaluate(step=456)
+    assert [path.name for path in tmp_path.iterdir()] == ["at 456"]
 
 
 def test_state_dict_carries_the_counters_and_needs_a_settled_evaluator(evaluator_for):

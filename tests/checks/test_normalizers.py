@@ -8,7 +8,7 @@ from tensordict import TensorDict
 from torchrl.envs import VecNorm, VecNormV2
 
 from rleval_nb import EvaluationError
-from tests.helpers import Countdown, gaussian_actor, linear, normalised_pendulum, pendulum, trained, transformed
+from tests.helpers import Countdown, gaussian_actor, linear, normalised_pendulum, only, pendulum, trained, transformed
 from tests.page import Page
 
 NAMES = {"observation": ["calm", "odd", "other"]}
@@ -40,11 +40,6 @@ def diagnose(evaluate):
         return evaluate(noise(*evaluation), linear(), train_env=env, feature_names=NAMES)
 
     return run
-
-
-def only(texts):
-    assert len(texts) == 1, texts
-    return texts[0]
 
 
 @pytest.mark.parametrize("value", [0.0, 9.81])

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torchrl._utils import compile_with_warmup
 
 from rleval_nb.snapshot.safe_points import SafePoints
 from tests.helpers import linear
@@ -30,6 +31,19 @@ class TestSafePoints:
         module, points, _ = watched
         module.bias.data += 1
         assert points.read_aside(module, lambda: "copy") is None
+
+    def test_a_compiled_update_after_an_eager_warm_up_is_not_trusted(self, watched):
+        module, points, ends = watched
+        step = compile_with_warmup(self.optimiser(module).step, warmup=1, backend="eager")
+        step()
+        assert points.read_aside(module, lambda: "copy") == "copy"
+        step(), step()
+        assert ends == [1] and points.read_aside(module, lambda: "copy") is None
+
+    def test_a_read_that_an_update_without_hooks_overtakes_is_thrown_away(self, watched):
+        module, points, _ = watched
+        self.optimiser(module).step()
+        assert points.read_aside(module, lambda: module.weight.data.add_(1)) is None
 
     def test_reading_is_refused_during_an_optimiser_step_and_allowed_after_it(self, watched):
         module, points, ends = watched
