@@ -248,8 +248,10 @@ def batched(kind, make_env, count=2):
         options = {"mp_start_method": "fork"} if kind == "ParallelEnv" else {}
         inner = getattr(torchrl.envs, kind)(count, lambda: GymWrapper(make_env()), **options)
         return TransformedEnv(inner, Unknown())
-    cls = gym.vector.SyncVectorEnv if kind == "SyncVectorEnv" else gym.vector.AsyncVectorEnv
-    return cls([make_env] * count, autoreset_mode="SameStep" if kind == "SameStep" else "NextStep")
+    if kind == "SyncVectorEnv":
+        return gym.vector.SyncVectorEnv([make_env] * count)
+    mode, context = "SameStep" if kind == "SameStep" else "NextStep", "spawn" if kind == "spawned" else "fork"
+    return gym.vector.AsyncVectorEnv([make_env] * count, context=context, autoreset_mode=mode)
 
 
 KINDS = ["raw", "general", "SerialEnv", "ParallelEnv", "SyncVectorEnv", "AsyncVectorEnv", "SameStep"]

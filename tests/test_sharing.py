@@ -20,6 +20,7 @@ from torchrl.modules import LSTMModule, set_recurrent_mode
 
 from rleval_nb import EvaluationError
 from rleval_nb.adapters import compiling
+from rleval_nb.envs import loans
 from tests.conftest import need
 from tests.helpers import (
     PATIENCE,
@@ -78,13 +79,35 @@ def test_an_env_in_use_that_cannot_be_copied_is_named(evaluator_for):
     assert codes(evaluator.evaluate().warnings) == ["shared-env"]
 
 
-def test_training_that_steps_the_env_during_an_evaluation_fails_it(evaluator_for):
-    evaluator = evaluator_for(env := (gate := Gate()).env(), linear(), num_trajectories=1)
+class Slow(Countdown):
+    """Its first step waits until training is about to call. The events are the class's, so that it can be copied."""
+
+    def step(self, action):
+        Slow.entered.set()
+        assert Slow.wanted.wait(PATIENCE)
+        return super().step(action)
+
+
+def test_training_that_begins_during_an_evaluation_gets_the_env_at_once(evaluator_for, monkeypatch):
+    Slow.entered, Slow.wanted, check = threading.Event(), threading.Event(), loans.Watch.__init__
+
+    def announcing(self, env, on_call):
+        check(self, env, lambda: (on_call(), setattr(self, "is_wanted", True), Slow.wanted.set()))
+
+    monkeypatch.setattr(loans.Watch, "__init__", announcing)
+    evaluator = evaluator_for(env := gym.wrappers.NormalizeReward(Slow()), linear(), num_trajectories=2)
     evaluator.trigger_eval()
-    gate.wait_until_entered()
-    env.reset(seed=3), gate.opened.set(), evaluator.wait()
-    assert "Another thread used the env" in only(evaluator.run.failures).message
-    assert codes(evaluator.evaluate().notes) == ["copied-env"]
+    assert Slow.entered.wait(PATIENCE)
+    env.reset(seed=3)
+    result = evaluator.wait()
+    assert env.step([1.0])[0].tolist() == [1, 3, 1] and env.update_running_mean
+    assert result.returns.tolist() == lengths(2) and "another thread has called it" in only(result.notes)
+
+
+def test_an_env_that_only_evaluators_use_is_not_copied(evaluate):
+    env = gym.wrappers.RecordEpisodeStatistics(Countdown())
+    assert [evaluate(env, linear(), num_trajectories=2).notes for _ in range(2)] == [[], []]
+    assert list(env.return_queue) == lengths(2) * 2
 
 
 def test_ticks_between_step_async_and_step_wait(evaluator_for):
@@ -102,7 +125,9 @@ def test_ticks_between_step_async_and_step_wait(evaluator_for):
     assert [round(result.normalizers[0].count) for result in evaluator.run.results] == [4, 6]
 
 
-@pytest.mark.parametrize(("kind", "backend"), [("raw", "thread"), ("SerialEnv", "thread"), ("raw", "process")])
+@pytest.mark.parametrize(
+    ("kind", "backend"), [("raw", "thread"), ("SerialEnv", "thread"), ("spawned", "thread"), ("raw", "process")]
+)
 def test_trainings_monitor_file_is_left_alone(evaluate, tmp_path, kind, backend):
     def make_env():
         return Monitor(Countdown(), str(tmp_path / "train"))
@@ -110,8 +135,10 @@ def test_trainings_monitor_file_is_left_alone(evaluate, tmp_path, kind, backend)
     training, log = make_env(), tmp_path / "train.monitor.csv"
     training.reset(seed=0), training.step([7]), training.step([7])
     before = log.read_text()
+    if kind == "SerialEnv":  # training may be over, too
+        training.close()
     result = evaluate(partial(batched, kind, make_env), linear(), num_trajectories=2, backend=backend)
-    assert log.read_text() == before and "14.0" in before and codes(result.notes) == ["diverted-log"]
+    assert log.read_text() == before and "14.0" in before and "diverted-log" in codes(result.notes)
     assert log.with_name("train.monitor.csv.eval").exists()
     training.close()
 

@@ -24,7 +24,7 @@ CONTAINERS = (list, tuple, deque, dict, set, frozenset)
 
 _MAX_VALUES = 2**16  # of one array. A larger one is sampled evenly
 _MAX_ITEMS = 1_000
-_MAX_DEPTH = 4
+_MAX_DEPTH = 6
 
 
 def _array(values: Any) -> int | None:
@@ -77,9 +77,9 @@ def fingerprint(value: object, depth: int = _MAX_DEPTH) -> int | None:
     if not depth:
         return None
     if not isinstance(value, CONTAINERS):
-        return None if (parts := _parts(value)) is None else fingerprint(parts, depth - 1)
+        return None if (parts := _parts(value)) is None else fingerprint(parts, depth)
     members = list(islice(value.copy().items() if isinstance(value, dict) else tuple(value), _MAX_ITEMS))
-    found = [fingerprint(each, depth - (not isinstance(value, dict))) or 0 for each in members]
+    found = [fingerprint(each, depth - 1) or 0 for each in members]
     is_ordered = not isinstance(value, dict | set | frozenset)
     return zlib.crc32(repr((len(value), found if is_ordered else sorted(found))).encode())
 

@@ -5,6 +5,8 @@ import random
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -133,6 +135,14 @@ class Draws:
         finally:
             if previous is None:
                 sys.setprofile(None)
+
+
+def import_quietly() -> None:
+    """For its first Gymnasium env, TorchRL imports any Stable-Baselines3, and so rich, which draws from ``random``."""
+    if "rich.style" not in sys.modules and find_spec("stable_baselines3") and find_spec("rich"):
+        state = random.getstate()
+        import_module("rich.style")
+        random.setstate(state)
 
 
 def seed_process(seed: int) -> None:

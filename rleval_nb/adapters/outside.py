@@ -20,6 +20,7 @@ OWN = "policy"  # begins the name of whatever is reached through the policy's ow
 Path = tuple[Any, ...]  # a variable, then attributes, and keys in tuples of one
 _DATA = (*CONTAINERS, np.ndarray, np.generic, torch.Tensor, bool, int, float, str, types.NoneType)
 _MUTATORS = {"append", "appendleft", "extend", "add", "update", "setdefault", "pop", "popleft", "clear", "insert"}
+_MUTATORS |= {"zero_", "fill_", "copy_", "fill"}
 _MISSING = object()
 
 
@@ -61,11 +62,20 @@ def _paths(code: types.CodeType) -> tuple[frozenset[Path], frozenset[Path]]:
     return frozenset(read), frozenset(written)
 
 
-def attributes_written(method: object) -> set[str]:
-    """Those that a method assigns, or changes in place."""
-    if not isinstance(method, types.FunctionType) or not (code := method.__code__).co_argcount:
-        return set()
-    return {path[1] for path in _paths(code)[1] if len(path) > 1 and path[0] == code.co_varnames[0]}
+def attributes_by_method(owner: Any) -> dict[str, set[str]]:
+    """For each of the user's methods but ``__init__``, the attributes that it assigns or changes in place."""
+    return _attributes_by_method(owner.__class__)
+
+
+@lru_cache(maxsize=256)
+def _attributes_by_method(cls: type) -> dict[str, set[str]]:
+    found: dict[str, set[str]] = {}
+    for name, method in (item for base in cls.__mro__ if not is_library(base) for item in vars(base).items()):
+        if name != "__init__" and isinstance(method, types.FunctionType):
+            code = inspect.unwrap(method).__code__
+            own = (path for path in _paths(code)[1] if len(path) > 1 and path[:1] == code.co_varnames[:1])
+            found.setdefault(name, set()).update(path[1] for path in own)
+    return found
 
 
 def _member(owner: Any, part: Any) -> object:
@@ -79,6 +89,8 @@ class _Walk:
     def __init__(self) -> None:
         self.read: dict[str, object] = {}
         self.written: set[str] = set()
+        self.objects: dict[str, object] = {}  # plain ones, which are handed on whole
+        self.names: set[str] = set()  # all attributes that the code mentions
         self._seen: set[tuple[int, int]] = set()
 
     def _variables(self, function: types.FunctionType, owner: object, name: str) -> dict[str, tuple[str, object]]:
@@ -107,6 +119,9 @@ class _Walk:
             return
         self._seen.add(key)
         variables, code = self._variables(function, owner, name), function.__code__
+        self.names.update(code.co_names)
+        for base in type(owner).__mro__ if "super" in code.co_names else ():
+            self.call(vars(base).get(function.__name__), name, owner)
         for paths, is_written in zip(_paths(code), (False, True), strict=True):
             for path in paths:
                 is_global = path[0] not in (*code.co_varnames, *code.co_cellvars) and path[0] in function.__globals__
@@ -120,6 +135,7 @@ class _Walk:
                         is_method = holder is not None and path[-1] not in getattr(holder, "__dict__", {})
                         self.call(getattr(value, "fget", value), holders_name, holder if is_method else None)
                     elif not isinstance(value, nn.Module):
+                        self.objects[found] = value
                         self.call(value, found)
 
     def call(self, target: Any, name: str, owner: object = None) -> None:
@@ -146,11 +162,28 @@ def _entries(policy: object) -> Iterator[tuple[object, str]]:
                 yield vars(module)[attribute], f"{name}.{attribute}"
 
 
-def outside_state(policy: object, weights: Weights | None = None) -> dict[str, int]:
-    """Fingerprints by name. What the code itself writes to is its memory or its output, and is left out."""
+def _walk(policy: object) -> _Walk:
     walk = _Walk()
     for target, name in _entries(policy):
         walk.call(target, name)
+    for name, value in walk.objects.items():
+        if not callable(value) and not isinstance(value, types.ModuleType):
+            members = getattr(value, "__dict__", {})
+            walk.read |= {
+                f"{name}.{k}": members[k] for k in walk.names & members.keys() if isinstance(members[k], _DATA)
+            }
+    return walk
+
+
+def outside_writes(policy: object) -> set[str]:
+    """The names of what the policy's code both changes and reads."""
+    walk = _walk(policy)
+    return walk.written & walk.read.keys()
+
+
+def outside_state(policy: object, weights: Weights | None = None) -> dict[str, int]:
+    """Fingerprints by name. What the code itself writes to is its memory or its output, and is left out."""
+    walk = _walk(policy)
     left_out = walk.written | {f"{OWN}.{name}" for name in (weights.attributes if weights else ())}
     # Any attribute of a module may be among its extra state.
     extra = tuple(f"{OWN}.{name}".rstrip(".") + "." for name in (weights.extra_state if weights else ()))

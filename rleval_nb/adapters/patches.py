@@ -4,6 +4,8 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from types import FunctionType
 from typing import Any
 
 _lock = threading.Lock()
@@ -16,6 +18,10 @@ class _Switch:
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
         return self.by_thread.get(threading.get_ident(), self.__wrapped__)(*args, **kwargs)
+
+    def __get__(self, instance: object, _owner: type | None = None) -> Any:
+        is_method = instance is not None and isinstance(self.__wrapped__, FunctionType)
+        return partial(self, instance) if is_method else self
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("__wrapped__"), name)

@@ -102,6 +102,10 @@ class Agent(Protocol):
         """The names in ``state`` that a checkpoint would hold."""
         return ()
 
+    def cleared(self) -> Collection[str]:
+        """The names in ``state`` that the policy's own reset clears."""
+        return ()
+
     def inherited(self) -> Collection[str]:
         """The names in ``state`` for which the snapshot has another value than the policy was built with."""
         return ()

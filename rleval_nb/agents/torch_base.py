@@ -94,6 +94,10 @@ class TorchAgent(Agent):
             self._memory_at_start.restore()
             if self._fresh is not None:
                 self.load(self._fresh, self._module)
+            self._memory_at_start.clear()
+
+    def cleared(self) -> Collection[str]:
+        return self._memory_at_start.cleared
 
     def state(self) -> Mapping[str, object]:
         return self._memory_at_start.state() | weights.tensors_of(self._module) if self._memory_at_start else {}

@@ -49,6 +49,14 @@ class Answers:
     def has_floats(self) -> bool:
         return any(values.dtype.kind == "f" for values in self._arrays(with_scores=True))
 
+    @property
+    def are_finite(self) -> bool:
+        return all(np.isfinite(values).all() for values in self._arrays(with_scores=False))
+
+    @property
+    def are_zero(self) -> bool:
+        return not any(values.any() for values in self._arrays(with_scores=True))
+
     def gap(self, other: "Answers", with_scores: bool = False, rows: slice = slice(None)) -> float:
         """The largest difference, as a share of the values' size, which counts as at least 0.1."""
         worst = 0.0
@@ -63,10 +71,17 @@ class Answers:
 class Evidence(Observer):
     def __init__(self, setup: Setup) -> None:
         self._setup, self._batches = setup, Spread[Batch]()
+        self.is_thin = False  # whether a check could not tell from it, and wants another look
 
     def on_observation(self, batch: Batch, live: np.ndarray) -> None:
         if live.any():
             self._batches.add(batch.copy())
+
+    def can_play_alone(self) -> bool:
+        """Whether both the env and the policy can do with one row."""
+        with suppress(Exception):
+            return self._setup.envs.batch_size(1)[0] == 1 and self.ask(np.array([0])).are_finite
+        return False
 
     @contextmanager
     def without_shortcuts(self) -> Iterator[None]:
@@ -83,10 +98,11 @@ class Evidence(Observer):
         """Shows the policy these ``rows`` of the first ``count`` observations, as an episode's steps."""
         agent, envs, batches = self._setup.agent, self._setup.envs, list(self._batches)
         chosen = np.arange(np.prod(batches[0].shape(()), dtype=int)) if rows is None else rows
-        actions, found, drew = [action.key for action in envs.specs.actions], list[dict[Key, np.ndarray]](), False
-        with envs.instances.draws.using(Stream(seed)):
+        actions, found = [action.key for action in envs.specs.actions], list[dict[Key, np.ndarray]]()
+        with envs.instances.draws.using(stream := Stream(seed)):
             if afresh:
                 agent.start(batches[0].take(chosen))
+        drew = stream.draws > 0
         for batch in (each.take(chosen) for each in batches[:count]):
             envs.instances.check_cancelled()
             with envs.instances.draws.using(stream := Stream(seed)):
@@ -95,6 +111,6 @@ class Evidence(Observer):
             for key in (*actions, *ACTION_SCORES):
                 with suppress(RuntimeError):  # agents of different shapes
                     if (values := batch.array(key)) is not None:
-                        found[-1][key] = values.copy()
+                        found[-1][key] = values.reshape(len(chosen), -1).copy()
             drew |= stream.draws > 0
         return Answers(found, drew, actions)

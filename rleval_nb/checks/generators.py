@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from rleval_nb.adapters import references, stacks
+from rleval_nb.adapters.fingerprints import fingerprint
 from rleval_nb.adapters.logs import SUFFIX
 from rleval_nb.checks.base import Check
 from rleval_nb.records import Finding
@@ -18,6 +19,8 @@ _ENTRY_POINTS = frozenset(
     {"forward", "__call__", "step", "reset", "_step", "_reset", "_set_seed", "_call", "_apply_transform"}
     | {"observation", "action", "reward"}
 )
+_SUSPECTS, _IS_CLEARED = "users of global generators", "the policy draws from none"  # in Setup.remembered
+_TRIES = 5
 
 
 def _global_generator(item: object) -> str | None:
@@ -29,33 +32,63 @@ def _global_generator(item: object) -> str | None:
     return f"random.{name}" if owner is getattr(random.random, "__self__", ...) else None
 
 
-class Generators(Check):
-    codes = ("global-generator", "global-seed", "vmas-generators", "shared-env", "copied-env", "diverted-log")
-    title = "Training is left alone"
+def _states() -> tuple[object, ...]:
+    return fingerprint(np.random.get_state()), random.getstate()
 
-    def on_setup(self, setup: Setup) -> Iterator[Finding]:
+
+def _suspects(setup: Setup) -> dict[int, tuple[object, str]]:
+    """The parts whose code mentions a global generator, each with its calls."""
+    if _SUSPECTS not in setup.remembered:
         instances = setup.envs.instances
         local = [each for each in stacks.local_stacks(instances.first) if not each.is_remote][:2]  # one worker for all
         parts = [part for stack in local for part in (stack.core, *(layer.target for layer in stack.layers))]
         parts += [setup.agent.policy, None if instances.is_borrowed else setup.config.env]
+        found = setup.remembered[_SUSPECTS] = {}
         for owner in () if instances.draws.owns_process else parts:
             reached = [] if isinstance(owner, stacks.CONTAINER_TYPES) else references.reachable(owner, _ENTRY_POINTS)
             if used := ", ".join(sorted(filter(None, map(_global_generator, reached)))):
+                found[id(owner)] = owner, used
+    return setup.remembered[_SUSPECTS]
+
+
+class PolicyDraws(Check):
+    """Clears a policy whose draws are in a branch that evaluation does not take, even while training draws."""
+
+    codes, is_costly = (), True
+
+    def applies(self, setup: Setup, job: Job, outcome: Outcome) -> bool:
+        return id(setup.agent.policy) in _suspects(setup)
+
+    def on_rollout(self, setup: Setup, job: Job, outcome: Outcome) -> Iterator[Finding]:
+        tries = ((_states(), self.evidence.ask(), _states()) for _ in range(_TRIES))
+        setup.remembered[_IS_CLEARED] = any(before == after for before, _, after in tries)
+        yield from ()
+
+
+class Generators(Check):
+    codes = ("global-generator", "global-seed", "vmas-generators", "shared-env", "copied-env", "diverted-log")
+    title = "Training is left alone"
+
+    def on_start(self, setup: Setup, job: Job) -> None:
+        self._before = _states() if _suspects(setup) else None
+
+    def on_rollout(self, setup: Setup, job: Job, outcome: Outcome) -> Iterator[Finding]:
+        instances = setup.envs.instances
+        for owner, used in _suspects(setup).values():
+            is_cleared = owner is setup.agent.policy and setup.remembered.get(_IS_CLEARED)
+            if owner is setup.config.env or not (is_cleared or _states() == self._before):
                 text = (
                     f"{getattr(owner, '__name__', type(owner).__name__)} uses a global random generator ({used}), "
                     "which a thread cannot isolate. Evaluations may not repeat, and they change the numbers that "
                     "training draws. Use backend='process', or give it a generator of its own."
                 )
                 yield Finding("global-generator", text)
-
-    def on_rollout(self, setup: Setup, job: Job, outcome: Outcome) -> Iterator[Finding]:
-        instances = setup.envs.instances
         if instances.built_vmas:
             text = "Building a VMAS env swaps the global random generators for a moment, which disturbs any "
             text += "training that runs just then. Use backend='process', or evaluate once before training."
             yield Finding("vmas-generators", text)
         for path in sorted(instances.logs.diverted):
-            text = f"The env factory opens '{os.path.basename(path)}', which is in use, as by training's Monitor. "
+            text = f"The env factory opens '{os.path.basename(path)}', which may be training's log. "
             yield Finding("diverted-log", f"{text}The evaluation writes to that name plus '{SUFFIX}'.", is_note=True)
         if instances.loan is not None:
             yield instances.loan

@@ -8,7 +8,7 @@ from rleval_nb.checks.state import TITLE
 from rleval_nb.records import Evaluation, Finding
 
 _PAUSES = 3  # a standstill is one that lasts this many results, and this many times as long as any before
-_WARM_UP = 5  # results, before weights that have never moved are mentioned
+_WARM_UP = 5  # results, before weights that have hardly ever moved are mentioned
 _REMEMBERED = 1_000
 
 
@@ -22,26 +22,27 @@ class Standstill(Check):
     def __init__(self) -> None:
         self._checksum: int | None = None
         self._step = self._since = self._results = self._longest_pause = 0
-        self._has_moved = self._has_restarted = False
+        self._moves, self._has_restarted = 0, False
 
     def on_result(self, evaluation: Evaluation, previous: Evaluation | None) -> Iterator[Finding]:
         if evaluation.counted or not _follows_training(evaluation):
             return
         step, is_first = evaluation.step, self._checksum is None
         if (moved := evaluation.weights_checksum != self._checksum) or step < self._step:
-            self._has_moved |= moved and not is_first
-            self._has_restarted = self._has_moved and step < self._step
+            self._moves += moved and not is_first
+            self._has_restarted = self._moves > 0 and step < self._step
             self._longest_pause = 0 if is_first else max(self._longest_pause, step - self._since)
             self._since, self._results = step, 0
         else:
             self._results += step > self._step
         self._checksum, self._step = evaluation.weights_checksum, step
         text = f"The weights have stood still since step {self._since:,}, while the steps went on."
+        # Only from the second move on is there a whole pause to go by.
         is_long = self._results >= _PAUSES and step - self._since > _PAUSES * self._longest_pause
-        if (self._has_restarted and self._results) or (self._has_moved and is_long):
+        if (self._has_restarted and self._results) or (self._moves > 1 and is_long):
             cure = "If the policy was built again, this evaluator still has the old one: create it again too."
             yield Finding("static-weights", f"{text} {cure}")
-        elif not self._has_moved and self._results >= _WARM_UP:
+        elif self._moves <= 1 and self._results >= _WARM_UP:
             text += " That is usual in a warm-up. Otherwise training updates another object than `policy`."
             yield Finding("static-weights", text, is_note=True)
 

@@ -69,13 +69,16 @@ class Schedule:
         self.standing: dict[type[Check], _Report] = {}
         self._signature: object = None
         self._jobs = 0
+        self._has_looked_again = False
 
     def is_due(self, signature: object) -> bool:
         return signature != self._signature or self._jobs >= PERIOD
 
-    def count(self, signature: object) -> None:
+    def count(self, signature: object, looks_again: bool) -> None:
         self._jobs = 1 if self.is_due(signature) else self._jobs + 1
         self._signature = signature
+        if looks_again and not self._has_looked_again:
+            self._jobs, self._has_looked_again = PERIOD, True
 
 
 class Inspection:
@@ -85,7 +88,8 @@ class Inspection:
         self, kinds: Sequence[type[Check]], setup: Setup, job: Job, schedule: Schedule, signature: object
     ) -> None:
         self._kinds, self._setup, self._job, self._schedule, self._signature = kinds, setup, job, schedule, signature
-        is_due, evidence = schedule.is_due(signature), Evidence(setup)
+        is_due = schedule.is_due(signature)
+        self._evidence = evidence = Evidence(setup)
         self._checks = {kind(): _Report([]) for kind in kinds if is_due or not kind.is_costly}
         self.observers: list[Observer] = [evidence] if is_due else []
         for check, report in self._checks.items():
@@ -105,7 +109,7 @@ class Inspection:
                 report.findings += attempt(check, partial(self._conclude, check, report, outcome))
         reports = self._schedule.standing | {type(check): report for check, report in self._checks.items()}
         self._schedule.standing = {kind: report for kind, report in reports.items() if kind.is_costly}
-        self._schedule.count(self._signature)
+        self._schedule.count(self._signature, self._evidence.is_thin)
         outcome.findings += [finding for kind in self._kinds for finding in reports[kind].findings]
         for title in dict.fromkeys(filter(None, (kind.title for kind in self._kinds))):
             applied = [reports[kind] for kind in self._kinds if kind.title == title and reports[kind].applied]

@@ -57,8 +57,8 @@ def _only_in_training(layer: Traits, effect: str | None) -> Iterator[Finding]:
             "uncaptured-transform", f"{text} If the policy depends on it, add it, and pass it in weights_dict."
         )
     elif layer.is_opaque or layer.state:
-        doubt = "Its source cannot be read" if layer.is_opaque else "It has state of its own"
-        yield Finding("missing-layer", f"{text} {doubt}, but nothing shows that it changes the task.", is_note=True)
+        doubt = "Its source does not tell what it does" if layer.is_opaque else "It has state of its own"
+        yield Finding("missing-layer", f"{text} {doubt}, and nothing shows that it changes the task.", is_note=True)
 
 
 def _shown(name: str, training: Traits, own: Traits) -> str:

@@ -2,7 +2,7 @@
 
 from rleval_nb.checks.actions import Bounds, Masked
 from rleval_nb.checks.base import Check
-from rleval_nb.checks.generators import Generators
+from rleval_nb.checks.generators import Generators, PolicyDraws
 from rleval_nb.checks.histories import OldWeights, Standstill
 from rleval_nb.checks.inputs import Inputs
 from rleval_nb.checks.layers import Layers
@@ -13,7 +13,7 @@ from rleval_nb.checks.samples import Samples
 from rleval_nb.checks.sampling import Sampling
 from rleval_nb.checks.scale import Scale
 from rleval_nb.checks.shortcuts import Shortcuts
-from rleval_nb.checks.state import State
+from rleval_nb.checks.state import Inherited, State
 from rleval_nb.checks.success import Success
 from rleval_nb.checks.terms import Terms
 from rleval_nb.checks.uncaptured import Uncaptured
@@ -21,8 +21,22 @@ from rleval_nb.findings import CODES
 
 # Those that disturb the policy or the env come after those that look at what the rollout left.
 CHECKS: list[type[Check]] = [
-    *(Returns, Success, Bounds, Masked, Layers, State, Uncaptured, Sampling, Standstill, OldWeights),
-    *(Shortcuts, Rows, Repeats, Samples, Scale, Inputs, Generators, Terms),
+    *(
+        Returns,
+        Success,
+        Bounds,
+        Masked,
+        Layers,
+        State,
+        Inherited,
+        PolicyDraws,
+        Generators,
+        Uncaptured,
+        Sampling,
+        Standstill,
+        OldWeights,
+    ),
+    *(Shortcuts, Rows, Repeats, Samples, Scale, Inputs, Terms),
 ]
 
 

@@ -1,10 +1,10 @@
 """Whether an episode is the same when it is played again, after the others."""
 
 import zlib
+from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +22,7 @@ from rleval_nb.rollout.job import Job, Outcome
 from rleval_nb.rollout.setup import Remedy, Setup
 
 _LEAST_STEPS = 50
+_ORDER = ("observation", "action", "reward")
 _RECORDS = frozenset({*BOOKKEEPING, "traj_count", "info"})  # entries that are about the episode
 _CURES = {
     "env": "Make reset(seed=...) restart all of its state, and draw only from self.np_random.",
@@ -32,7 +33,6 @@ _CURES = {
 class _Event(NamedTuple):
     step: int
     what: str
-    checksum: int
 
     @property
     def culprit(self) -> str:
@@ -52,18 +52,18 @@ class _Trace(Observer):
     def __init__(self, setup: Setup) -> None:
         self._setup, self._inputs = setup, _inputs(setup)
         self._actions = [action.key for action in setup.envs.specs.actions]
-        self.events: list[_Event] = []
+        self._checksums = array("I")  # of what _ORDER names, step after step
         self.layers: Sequence[Traits] = ()  # as they were after the reset
         self.policy_drew = False
-        self._row, self._steps, self._has_ended = -1, 0, False
+        self._row, self._has_ended = -1, False
 
-    def _note(self, what: str, batch: Batch, keys: Sequence[Key]) -> None:
+    def _note(self, batch: Batch, keys: Sequence[Key]) -> None:
         checksum = 0
         for key in keys:
             with suppress(RuntimeError):  # agents of different shapes
                 if (values := batch.array(key)) is not None:
                     checksum = zlib.crc32(values[self._row].tobytes(), checksum)
-        self.events.append(_Event(self._steps, what, checksum))
+        self._checksums.append(checksum)
 
     def on_observation(self, batch: Batch, live: np.ndarray) -> None:
         if self._row < 0:
@@ -73,38 +73,37 @@ class _Trace(Observer):
         if self._has_ended:
             return
         if live[self._row]:
-            self._note("observation", batch, self._inputs)
+            self._note(batch, self._inputs)
         else:
             self._has_ended = True
-            self.events.append(_Event(self._steps, "ending", 0))
 
     def on_action(self, batch: Batch, live: np.ndarray) -> None:
         if not self._has_ended:
-            self._note("action", batch, self._actions)
+            self._note(batch, self._actions)
             self.policy_drew = self._setup.envs.instances.draws.stream.draws > 0
 
     def on_step(self, step: Step, rewards: Sequence[np.ndarray], live: np.ndarray) -> None:
         if not self._has_ended:
-            checksum = zlib.crc32(b"".join(each[self._row].tobytes() for each in rewards))
-            self.events.append(_Event(self._steps, "reward", checksum))
-            self._steps += 1
+            self._checksums.append(zlib.crc32(b"".join(each[self._row].tobytes() for each in rewards)))
 
     def difference(self, other: "_Trace", steps: int) -> _Event | None:
-        pairs = zip_longest(self.events, other.events)
-        found = [(a, b) for a, b in pairs if a != b and min(each.step for each in (a, b) if each) < steps]
-        if not found or (not self._setup.agent.reads and all(a and a.what == "observation" for a, _ in found)):
-            return None  # a policy that does not say what it reads has not minded
-        own, theirs = found[0]
-        return theirs if theirs and theirs.what == "ending" else own or theirs
+        own, theirs = (np.array(each._checksums[: steps * len(_ORDER)]) for each in (self, other))
+        shared = min(len(own), len(theirs))
+        places = np.flatnonzero(own[:shared] != theirs[:shared])
+        minded = places if self._setup.agent.reads else places[places % len(_ORDER) > 0]
+        if not len(minded) and len(own) == len(theirs):
+            return None  # a policy that does not say what it reads may not have read the observations that differ
+        step, part = divmod(int(places[0]) if len(places) else shared, len(_ORDER))
+        return _Event(step, _ORDER[part] if len(places) else "ending")
 
 
 def _running_state(first: _Trace, again: _Trace) -> Iterator[Finding]:
     for before, after in zip(first.layers, again.layers, strict=True):
         names = differing(before.state, after.state) + differing(before.settings, after.settings)
         if names and (before.writes or before.changes_actions or before.is_opaque):
-            text = f"{before.name} at {before.model_id} has running state of its own, in {listed(names)}. No snapshot "
-            text += "holds training's, and it moves during evaluation. Use a supported normaliser, or freeze it and "
-            yield Finding("uncaptured-transform", f"{text}give it training's values.")
+            text = f"{before.name} at {before.model_id} has running state in {listed(names)}, which no snapshot holds. "
+            text += "Evaluation moves it, for training too if they share it. Use a supported normaliser, or share "
+            yield Finding("uncaptured-transform", f"{text}training's state with this layer and stop it from updating.")
 
 
 class Repeats(Check):
@@ -125,7 +124,7 @@ class Repeats(Check):
     def on_rollout(self, setup: Setup, job: Job, outcome: Outcome) -> Iterator[Finding]:
         episode, size = outcome.episodes[0], outcome.provenance["batch_size"]
         steps = episode.length + 1  # one more, to see an episode that goes on
-        if len(outcome.episodes) < 3 or not setup.batch_size(job)[1]:  # then it costs as much as the evaluation
+        if not setup.layout.seeds_each_row and job.settings.num_trajectories <= size:  # it would double the evaluation
             steps = min(steps, max(_LEAST_STEPS, steps // 2))
         steps = min(steps, setup.cap(job) or steps)
         short = replace(job, settings=replace(job.settings, max_steps=steps))
@@ -142,11 +141,12 @@ class Repeats(Check):
         if size > 1 and again.difference(play(), steps) is None:  # alone it repeats, so the other rows are the cause
             if event.culprit == "policy" and again.policy_drew:
                 return  # a sampler that rejects draws takes as many as all rows need
-            if setup.can_play_alone:
+            if self.evidence.can_play_alone():
                 text = f"Episodes that run side by side affect each other: alone, {found}. They share a generator or "
                 note = Finding("shared-rows", f"{text}other state, so they are played one at a time.", is_note=True)
                 raise Remedied(Remedy.PLAY_ALONE, note)
         text = f"Episode {episode.index} does not repeat: from the same seed, {found}. So results do not pair up, "
-        yield Finding("unrepeatable", f"{text}and may depend on what was played before. {_CURES[event.culprit]}")
-        if event.culprit == "env":
-            yield from _running_state(self._first, again)
+        running = list(_running_state(self._first, again)) if event.culprit == "env" else []
+        cure = "A layer's running state is the likely cause." if running else _CURES[event.culprit]
+        yield from running
+        yield Finding("unrepeatable", f"{text}and may depend on what was played before. {cure}")

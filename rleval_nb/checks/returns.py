@@ -41,11 +41,14 @@ class Returns(Check):
         changers = {name: is_meant for each in episodes for name, is_meant in _changers(setup, each).items()}
         if names := ", ".join(name for name, is_meant in changers.items() if not is_meant):
             text = f"The returns include reward clipping, scaling or shaping: {names}. For the task's own reward, "
-            text += "leave it out of the evaluation env, or put a RewardSum or a RecordEpisodeStatistics before it."
+            text += "switch it off in the evaluation env, or put a RewardSum or a RecordEpisodeStatistics before it."
             yield Finding("changed-reward", text)
         elif changers:
             text = f"The returns include what {', '.join(changers)} does to the reward, as the env's own statistics do."
             yield Finding("changed-reward", text, is_note=True)
+        if switches := setup.layout.switches:
+            text = f"The env itself was built with {', '.join(f'{name}=True' for name in switches)}, so the returns "
+            yield Finding("changed-reward", f"{text}are not the game's score. Build the evaluation env with False.")
         if recorder := next((each.account.recorder for each in episodes if each.is_recorded and each.account), None):
             text = f"The returns are those of the env's {recorder.name}. The layers outside it give other rewards."
             yield Finding("recorded-return", text, is_note=True)

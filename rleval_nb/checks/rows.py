@@ -25,6 +25,7 @@ class Rows(Check):
         """The last row is watched, since it would also be the last step of a batch that is taken for a sequence."""
         ask, last = self.evidence.ask, {"with_scores": True, "rows": slice(-1, None)}
         together = ask()
+        self.evidence.is_thin |= together.are_zero  # as from a last layer that starts at zero
         mixes = ask(np.full(size, size - 1)).gap(together, **last) > _ROUNDING  # type: ignore[arg-type]
         if not (mixes or together.drew):
             with suppress(Exception):  # it may need its batch size
@@ -40,9 +41,9 @@ class Rows(Check):
             with self.evidence.without_shortcuts(), set_interaction_type("deterministic", thread_local=True):
                 mixes = self._mixes(size)
         text = "The policy's action for one episode depends on the other episodes in its batch"
-        if mixes and setup.can_play_alone:
+        if mixes and self.evidence.can_play_alone():
             note = Finding("mixed-rows", f"{text}, so they are played one at a time, as with num_envs=1.", is_note=True)
             raise Remedied(Remedy.PLAY_ALONE, note)
         if mixes:
-            cure = "Make it treat each row by itself, or evaluate on an env without a batch, with num_envs=1."
+            cure = "Make it treat each row by itself. num_envs=1 helps only where it and the env can take one row."
             yield Finding("mixed-rows", f"{text}. {cure}")

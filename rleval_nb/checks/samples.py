@@ -44,6 +44,8 @@ class Samples(StatisticsCheck):
             same = (b for b in earlier if (b.model_id, b.key, b.count) == (each.model_id, each.key, each.count))
             if any(np.array_equal(before.summary().loc, each.summary().loc) for before in same):
                 cure = "A collector may be updating a clone of it: pass the collector as train_env."
+                if evaluation.provenance["weights"] != "policy":
+                    cure += " If these are old checkpoints, each was scored with the statistics of now."
                 text = f"{each.naming()}: the statistics stand still while training advances. The count has stayed at "
                 text += f"{each.count:,.0f}. {'It is frozen in training.' if each.frozen_in_training else cure}"
                 yield Finding("static-statistics", text, is_note=each.frozen_in_training)

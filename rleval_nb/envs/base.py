@@ -37,7 +37,7 @@ class ActionSpec:
     shape: tuple[int, ...]
     choices: int | None = None  # for a single discrete choice
     one_hot: bool = False
-    start: int = 0  # the first choice
+    start: np.ndarray | int = 0  # the first choice
     bounds: tuple[np.ndarray, np.ndarray] | None = None  # of what ``decode`` gives, if any is finite
     is_discrete: bool = False  # whether only whole numbers will do, unless it is one-hot
 
@@ -48,7 +48,7 @@ class ActionSpec:
         is_whole = not (getattr(spec.dtype, "is_floating_point", True) or isinstance(spec, OneHot))
         if type(spec) in (OneHot, Categorical):
             bounds = np.array(start, float), np.array(start + spec.n - 1, float)
-            return cls(key, shape, int(spec.n), one_hot, int(start), None if one_hot else bounds, not one_hot)
+            return cls(key, shape, int(spec.n), one_hot, start, None if one_hot else bounds, not one_hot)
         found: list[Any] = []
         if isinstance(spec, Bounded):
             found = [as_array(each)[(0,) * dims] for each in (spec.low, spec.high)]
@@ -70,7 +70,7 @@ class ActionSpec:
         if choices and self.one_hot and actions.dtype.kind != "f" and given in (lead, (*lead, 1)):
             indices = actions.reshape(-1, *lead).astype(np.int64) - self.start
             if indices.min() < 0 or indices.max() >= choices:
-                span = f"{self.start} to {self.start + choices - 1}"
+                span = f"{np.min(self.start)} to {np.max(self.start) + choices - 1}"
                 raise EvaluationError(f"The policy's '{key_label(self.key)}' is outside the action space, {span}.")
             return np.eye(choices, dtype=np.int64)[indices]
         if choices and not self.one_hot and given == (*self.shape, choices):

@@ -69,12 +69,17 @@ class Account:
         return [outer for inner, outer in pairwise(counted) if self.differ(inner.total, outer.total)]
 
 
+def _scalar(value: Any, otherwise: float) -> float:
+    value = value.item() if getattr(value, "shape", None) in ((), (1,)) else value
+    return value if isinstance(value, int | float) else otherwise
+
+
 def _sums(rewards: list[Any]) -> tuple[float, float]:
     """Of the rewards, and of their sizes."""
     try:
         values = np.array(rewards, float).reshape(len(rewards))
-    except (TypeError, ValueError):  # vectors, or numbers and arrays mixed
-        values = np.array([np.asarray(each).item() if np.size(each) == 1 else math.nan for each in rewards], float)
+    except (TypeError, ValueError):  # vectors or dicts, or numbers and arrays mixed
+        values = np.array([_scalar(each, math.nan) for each in rewards], float)
     return float(values.sum()), float(np.abs(values).sum())
 
 
@@ -87,7 +92,7 @@ class _Meter:
 
     def __init__(self, target: Any, inner: "_Meter | None", game: "Game") -> None:
         self.target, self.inner, self._game = target, inner, game
-        self.own_step: Callable[[Any], StepResult] = target.step
+        self.own_step: Callable[..., StepResult] = target.step
         self._own_reset: Callable[..., Any] = target.reset
         self.rewards: list[Any] = []
         self.last: StepResult | None = None
@@ -102,30 +107,36 @@ class _Meter:
 
     @property
     def has_ended(self) -> bool:
-        return self.last is not None and bool(self.last[2] or self.last[3])
+        """Never for an inner env with flags for each agent, or with another interface."""
+        return len(self.last or ()) == 5 and any(_scalar(flag, False) for flag in (self.last or ())[2:4])
 
-    def step(self, action: object) -> StepResult:
+    def step(self, *args: object, **kwargs: object) -> StepResult:
         if self.is_sealed and self.last is not None:  # the layer above skips frames, and has not looked at the flags
             return self.last[0], 0.0, *self.last[2:]
-        self.last = result = self.own_step(action)
-        self.rewards.append(result[1])
-        return self._look(result) if result[2] or result[3] or self.is_alert else result
+        self.last = result = self.own_step(*args, **kwargs)
+        try:
+            self.rewards.append(result[1])
+            if not (self.is_alert or result[2] or result[3]):
+                return result
+        except (ValueError, LookupError, TypeError, RuntimeError):  # another interface, which a wrapper adapts
+            pass
+        return self._look(result)
 
     def _look(self, result: StepResult) -> StepResult:
         self.is_alert = False
         if (inner := self.inner) is not None:
             inner.is_sealed = False  # a wrapper may go on past an ending on purpose
-            if result[2] and not (result[3] or inner.has_ended):
+            if self.has_ended and not (result[3] or inner.has_ended):
                 self.last = result = self._game.ended_early(self, result)
         if self.outer is not None and self.has_ended:
             self.is_sealed = self.outer.is_alert = True
-        return self._game.stepped(result) if self is self._game.top else result
+        return self._game.stepped(result) if self is self._game.top and len(result) == 5 else result
 
-    def reset(self, **options: object) -> Any:
+    def reset(self, *args: object, **options: object) -> Any:
         if self.is_held:
             raise _GameOver
         self.is_sealed, self.was_reset, self.last = False, True, None
-        result = self._own_reset(**options)
+        result = self._own_reset(*args, **options)
         if self._game.is_opening:
             self.rewards = []
         return result
@@ -213,7 +224,7 @@ class Game:
         if ender is not None and result[2] and not result[3]:
             result = self._next_life(ender, result)
         self._count_lives(result[4], self._lives is not None)
-        if result[2] or result[3]:
+        if _scalar(result[2], False) or _scalar(result[3], False):
             self._closed = self.account()
         return result
 
@@ -230,12 +241,12 @@ class Game:
                 return True
         return False
 
-    def _reset(self, **options: object) -> Any:
+    def _reset(self, *args: object, **options: object) -> Any:
         if is_seeded := options.get("seed") is not None:
             self.is_opening = True
             for meter in self._meters:
                 meter.was_reset = False
-        result = self.top.reset(**options)
+        result = self.top.reset(*args, **options)
         if is_seeded and not self._meters[0].was_reset and self._end_game():
             result = self.top.reset(**options)
         if is_seeded:

@@ -72,7 +72,7 @@ def _scalars(values: Sequence[float], dtype: type) -> np.ndarray:
         return np.array([[np.asarray(value).item()] for value in values], dtype)
 
 
-def _decoder(spec: TensorSpec, start: int) -> Callable[[np.ndarray], Actions]:
+def _decoder(spec: TensorSpec, start: np.ndarray | int) -> Callable[[np.ndarray], Actions]:
     """From TorchRL's form of the actions to Gymnasium's."""
     if isinstance(spec, OneHot):
         return lambda actions: (actions.argmax(-1) + start).tolist()

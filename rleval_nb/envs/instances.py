@@ -13,7 +13,7 @@ from rleval_nb.adapters import stacks
 from rleval_nb.adapters.isolation import Draws, Stream
 from rleval_nb.adapters.logs import Logs
 from rleval_nb.envs import claims, guards, recorders, vmas
-from rleval_nb.envs.loans import Loans
+from rleval_nb.envs.loans import Loans, Watch
 from rleval_nb.errors import Cancelled, EvaluationError
 from rleval_nb.normalizers import freezing
 from rleval_nb.records import Finding, Key
@@ -44,7 +44,7 @@ class Instances:
         self.may_take_shortcuts = True
         self._lent: object = None  # the user's own env, which the first stands for
         self._guarded: set[int] = set()
-        self._check_strangers: Callable[[], None] | None = None
+        self._watch: Watch | None = None
         self._envs: list[Any] = []
         self._wrapped: dict[int, EnvBase] = {}
         self._ready: set[int] = set()  # those that have this evaluation's statistics
@@ -100,6 +100,9 @@ class Instances:
         while len(self._envs) < count and self._add():
             self.check_cancelled()
         self._claim = self._claim or claims.claim(stacks.unwrap(self._envs[0]).core)
+        if self._sharing and self._envs[0] is self._lent and self._watch is None:
+            self._watch = self._sharing.loans.watch(self._lent)
+            self._watch.check()
         for env in self._envs[:count] if frozen else ():
             if id(env) not in self._ready:
                 freezing.install(env, "env", self.frozen)
@@ -113,8 +116,6 @@ class Instances:
         if id(env) not in self._guarded:
             guards.install(env, self.metered)
             self._guarded.add(id(env))
-            if self._sharing and env is self._lent:
-                self._check_strangers = self._sharing.loans.watch(env)
 
     @property
     def is_stale(self) -> bool:
@@ -141,8 +142,8 @@ class Instances:
         self.beats += 1
         if self.is_cancelled():
             raise Cancelled
-        if self._check_strangers is not None:
-            self._check_strangers()
+        if self._watch is not None:
+            self._watch.check()
 
     def can_grow(self) -> bool:
         # A recorder expects whole episodes, one after the other.
@@ -161,8 +162,8 @@ class Instances:
 
     def release(self) -> None:
         """Ends an evaluation. A borrowed env goes back as it came, apart from its frozen normalisers."""
-        self.is_cancelled, self._check_strangers, self._ready = lambda: False, None, set()
-        claim, self._claim = self._claim, None
+        self.is_cancelled, self._ready = lambda: False, set()
+        claim, watch, self._claim, self._watch = self._claim, self._watch, None, None
         if claim is not None:
             try:
                 for env in self._envs if self.is_borrowed else ():
@@ -172,6 +173,8 @@ class Instances:
                         self._sharing.loans.returned(env)
             finally:
                 claim.release()
+                if watch is not None:
+                    watch.released.set()
 
     def close(self) -> None:
         built, self._envs = self._envs, []
@@ -179,5 +182,6 @@ class Instances:
         self._guarded.clear()
         vars(self).pop("view", None)
         with ExitStack() as closing:  # one broken env must not keep the others open
-            for env in () if self.is_borrowed else built:
+            is_copy = self._lent is not None and all(env is not self._lent for env in built)
+            for env in built if is_copy or not self.is_borrowed else ():
                 closing.callback(stacks.close, env)

@@ -1,5 +1,7 @@
 """Describes an evaluation env as plain data, wherever its layers live."""
 
+import inspect
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from typing import Any
@@ -19,6 +21,7 @@ _ROLES = {"sum": rl.RewardSum, "skip": rl.FrameSkipTransform, "carrier": _CARRIE
 _GYM_REWARD_WRAPPERS = (gym.RewardWrapper, gym.vector.VectorRewardWrapper)
 # Gymnasium adds these itself, and they change nothing.
 _UNLISTED = {"PassiveEnvChecker", "OrderEnforcing"}
+_SWITCHES = ("reward_clipping", "reward_clip", "clip_reward", "clip_rewards", "episodic_life", "terminal_on_life_loss")
 _NAMED_SETTINGS = ("max_steps", "_max_episode_steps", "clamp_min", "clamp_max", "low", "high", "frame_skip")
 
 
@@ -47,6 +50,8 @@ class Layout:
     layers: tuple[LayerInfo, ...]  # innermost first
     seeds_each_row: bool
     has_mask_method: bool = False
+    has_odd_worker: bool = False  # any but the first whose layers may change rewards
+    switches: tuple[str, ...] = ()  # the simulator's own, which clip rewards or end an episode at a lost life
 
     @property
     def has_cap(self) -> bool:
@@ -58,7 +63,7 @@ class Layout:
 
     @property
     def may_change_rewards(self) -> bool:
-        return not all(layer.passes_rewards for layer in self.layers)
+        return self.has_odd_worker or not all(layer.passes_rewards for layer in self.layers)
 
     @property
     def description(self) -> str:
@@ -124,6 +129,16 @@ def _core_name(core: object) -> str:
     return type(core).__name__ + (f"({scenario})" if isinstance(scenario, str) else "")
 
 
+def _switches(core: object) -> tuple[str, ...]:
+    """Nothing can be observed beneath the simulator, so these go by the arguments that it was built with."""
+    given = {name.lstrip("_"): value for name, value in vars(core).items()}
+    if isinstance(spec := given.get("spec"), gym.envs.registration.EnvSpec):
+        with suppress(ValueError):  # a class without a signature
+            given = {name: each.default for name, each in inspect.signature(type(core)).parameters.items()} | given
+        given |= spec.kwargs
+    return tuple(name for name in _SWITCHES if given.get(name) is True)
+
+
 def describe(env: Any, path: str = "env") -> Layout:
     """Also starts the workers of batched envs."""
     stack = stacks.unwrap(env, path)
@@ -141,10 +156,11 @@ def describe(env: Any, path: str = "env") -> Layout:
         seeds_each_row, masks = (
             all(getattr(each, name) for each in inner) for name in ("seeds_each_row", "has_mask_method")
         )
-        return Layout(names, inner[0].layers + layers, seeds_each_row, masks)
+        is_odd = any(each.may_change_rewards for each in inner)
+        return Layout(names, inner[0].layers + layers, seeds_each_row, masks, is_odd, inner[0].switches)
     batched = isinstance(stack.core, gym.vector.VectorEnv) or (stacks.batch_rows(stack.base) or 1) > 1
     has_masks = isinstance(stack.core, gym.Env) and stack.gym_env.has_wrapper_attr("action_masks")
-    return Layout(_core_name(stack.core), layers, not batched, has_masks)
+    return Layout(_core_name(stack.core), layers, not batched, has_masks, switches=_switches(stack.core))
 
 
 def follow(layout: Layout, model_id: str, key: Key) -> tuple[Key, int | None] | None:

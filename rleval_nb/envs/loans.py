@@ -3,7 +3,9 @@
 import copy
 import gc
 import threading
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -17,7 +19,14 @@ from rleval_nb.records import Finding
 
 _CURE = "Pass a function that builds a new env."
 _CHOSEN_SEEDS = 2**64  # a seed that Gymnasium draws for itself is larger
-_COLLECTOR = "a collector steps it"
+_HANDOVER_SECONDS = 5.0
+_BEGUN, _COLLECTOR = "it had been seeded or stepped", "a collector steps it"
+
+_left: dict[int, list[object]] = {}  # how any evaluator last left each env
+
+
+def _key(env: object) -> int:
+    return id(stacks.unwrap(env).core)
 
 
 def _stacks(env: object) -> list[stacks.Stack]:
@@ -29,7 +38,13 @@ def _elapsed(stack: stacks.Stack) -> list[int]:
 
 
 def _state(env: object) -> list[object]:
-    return [(fingerprints(dict(vars(stack.core))), _elapsed(stack)) for stack in _stacks(env)]
+    return [
+        (
+            fingerprints({k: v for k, v in list(vars(stack.core).items()) if "_rleval" not in k and not callable(v)}),
+            _elapsed(stack),
+        )
+        for stack in _stacks(env)
+    ]
 
 
 def _has_begun(env: object) -> bool:
@@ -64,28 +79,60 @@ def _copy(env: object) -> Any:
     return copy.deepcopy(env, exact)
 
 
+class Taken(EvaluationError):
+    """Another thread wants the env that the evaluation is playing."""
+
+
+class Watch:
+    """Holds up another thread's call on the user's env, until the evaluation has let go of it."""
+
+    def __init__(self, env: object, on_call: Callable[[], object]) -> None:
+        self._own, self._on_call, self.is_wanted = threading.get_ident(), on_call, False
+        self.released = threading.Event()
+        for target in dict.fromkeys(filter(None, (env, stacks.unwrap(env).gym_env))):
+            for name in ("step", "reset") if isinstance(target, stacks.ENV_TYPES) else ():
+                stacks.override(target, name, partial(self._call, target, name, getattr(target, name)))
+
+    def _call(
+        self, target: object, name: str, method: Callable[..., object], *args: object, **kwargs: object
+    ) -> object:
+        if threading.get_ident() != self._own and not self.released.is_set():
+            self._on_call()
+            self.is_wanted = True
+            if self.released.wait(_HANDOVER_SECONDS):
+                method = getattr(target, name)  # without the evaluation's overrides
+        return method(*args, **kwargs)
+
+    def check(self) -> None:
+        if self.is_wanted:
+            raise Taken(f"Another thread uses the env, which cannot be copied. {_CURE}")
+
+
 class Loans:
     """Knows the envs that were there before the evaluator, and how each looked when it last saw them."""
 
     def __init__(self, source: object) -> None:
         found = [source] if isinstance(source, stacks.ENV_TYPES) else references.reachable(source)
         envs = [each for each in found if isinstance(each, stacks.ENV_TYPES)]
-        self._known = {id(stacks.unwrap(env).core): env for env in envs}
+        self._known = {_key(env): env for env in envs}
         self._states = {key: _state(env) for key, env in self._known.items()}
-        self._signs = {key: "it had been seeded or stepped" for key, env in self._known.items() if _has_begun(env)}
+        fresh = {key for key, env in self._known.items() if _left.get(key) == self._states[key] or not _has_begun(env)}
+        self._signs = dict.fromkeys(self._known.keys() - fresh, _BEGUN)
         self._searched: set[int] = set()
 
     def knows(self, env: object) -> bool:
-        return id(stacks.unwrap(env).core) in self._known
+        return _key(env) in self._known
+
+    def _has_changed(self, key: int) -> bool:
+        if self._signs.get(key, _BEGUN) != _BEGUN or _state(self._known[key]) in (self._states[key], _left.get(key)):
+            return False
+        self._signs[key] = "it has changed since the evaluator last saw it"
+        return True
 
     def sign_of_use(self, env: object) -> str | None:
         """Why someone else seems to use it."""
-        key = id(core := stacks.unwrap(env).core)
-        claims.claim(core).release()  # another evaluation, perhaps one that hangs, is no training
-        has_changed = key not in self._signs and _state(self._known[key]) != self._states[key]
-        if has_changed:
-            self._signs[key] = "it has changed between evaluations"
-        if (has_changed or key not in self._searched) and _is_collected(env):
+        claims.claim(stacks.unwrap(env).core).release()  # another evaluation, perhaps one that hangs, is no training
+        if (self._has_changed(key := _key(env)) or key not in self._searched) and _is_collected(env):
             self._signs[key] = _COLLECTOR
         self._searched.add(key)
         return self._signs.get(key)
@@ -98,35 +145,23 @@ class Loans:
         try:
             if any(stack.is_remote for stack in _stacks(env)):
                 raise EvaluationError("its workers are other processes")
-            return _copy(env), Finding("copied-env", f"{shared} So a copy of it was played.", is_note=True)
+            text = f"{shared} So a copy of it was played, and its own Monitor or statistics have seen nothing. "
+            return _copy(env), Finding("copied-env", f"{text}A function that builds a new env needs no copy.", True)
         except Exception as error:
             text = f"{shared} It cannot be copied ({message_of(error)}), and evaluating resets and steps it. {_CURE}"
         if sign == _COLLECTOR:
             raise EvaluationError(text)
-        return env, Finding("shared-env", text)
+        return env, Finding("shared-env", text, is_note=sign == _BEGUN)
 
-    def watch(self, env: object) -> Callable[[], None]:
-        """Gives a function that raises if another thread has moved the env since."""
-        core, own, strangers = stacks.unwrap(env).core, threading.get_ident(), list[bool]()
-
-        def watched(method: Callable[..., object]) -> Callable[..., object]:
-            def call(*args: object, **kwargs: object) -> object:
-                if threading.get_ident() != own:
-                    self._signs.setdefault(id(core), "another thread has stepped it")
-                    strangers.append(True)
-                return method(*args, **kwargs)
-
-            return call
-
-        def check() -> None:
-            if strangers:
-                raise EvaluationError(f"Another thread used the env during the evaluation, which spoilt both. {_CURE}")
-
-        names: Iterable[str] = ("_step", "_reset") if hasattr(core, "_step") else ("step", "reset")
-        for name in names if isinstance(core, stacks.ENV_TYPES) else ():
-            stacks.override(core, name, watched(getattr(core, name)))
-        return check
+    def watch(self, env: object) -> Watch:
+        """For an evaluation on the user's env itself. It checks at once for use since ``lend``."""
+        key, was_free = _key(env), _key(env) not in self._signs
+        watch = Watch(env, lambda: self._signs.update({key: "another thread has called it"}))
+        watch.is_wanted |= was_free and self._has_changed(key)
+        return watch
 
     def returned(self, env: object) -> None:
-        if (key := id(stacks.unwrap(env).core)) in self._known:
-            self._states[key] = _state(self._known[key])
+        key = _key(env)
+        if key not in _left:
+            weakref.finalize(stacks.unwrap(env).core, _left.pop, key, None)
+        self._states[key] = _left[key] = _state(self._known[key])

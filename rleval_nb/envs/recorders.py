@@ -5,8 +5,10 @@ import inspect
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
+from torch import nn
 from torchrl.envs import Transform
 from torchrl.record import VideoRecorder
 
@@ -14,6 +16,7 @@ from rleval_nb.adapters import stacks
 
 _RECORDS = (list, dict, set, deque, np.ndarray)
 _OUTPUTS = {"results_writer", "episode_trigger", "step_trigger"}  # of a Monitor and of RecordVideo
+_INTERNAL = vars(nn.Module()).keys()
 _METHODS = ("step", "reset")  # which are ours, and may be overridden meanwhile
 
 
@@ -34,6 +37,18 @@ def has_dump(target: object) -> bool:
     return isinstance(target, Transform) and ("dump" in vars(target) or type(target).dump is not Transform.dump)
 
 
+def _copy_records(value: Any, depth: int = 3) -> Any:
+    """Copies containers, and shares what is in them. A list's items are taken for entries that stay as they are."""
+    if not isinstance(value, _RECORDS) or not depth:
+        return value
+    duplicate: Any = copy.copy(value)
+    if isinstance(value, dict):
+        duplicate.update({key: _copy_records(item, depth - 1) for key, item in value.items()})
+    elif isinstance(value, list) and value and isinstance(value[-1], list | dict):
+        duplicate[-1] = _copy_records(value[-1], depth - 1)  # the episode that is being recorded
+    return duplicate
+
+
 def _hide(env: object, hides: bool, wrappers: bool) -> None:
     """A recorder may change observations too. So it runs, on copies of its records, and without its files."""
     stack = stacks.unwrap(env)
@@ -43,7 +58,7 @@ def _hide(env: object, hides: bool, wrappers: bool) -> None:
         state = vars(target)
         if hides:
             own = {name: value for name, value in state.items() if not name.startswith(("_rleval", "_modules"))}
-            state.update({name: copy.copy(value) for name, value in own.items() if type(value) in _RECORDS})
+            state.update({name: _copy_records(value) for name, value in own.items() if name not in _INTERNAL})
             state.update(dict.fromkeys(own.keys() & _OUTPUTS))
             state.setdefault("_rleval_before", []).append({k: v for k, v in own.items() if k not in _METHODS})
         else:

@@ -15,7 +15,7 @@ from torchrl import envs as rl
 
 from rleval_nb.adapters import pipes, source, stacks, weights
 from rleval_nb.adapters.fingerprints import GENERATORS, fingerprint, fingerprints
-from rleval_nb.adapters.outside import attributes_written
+from rleval_nb.adapters.outside import attributes_by_method
 from rleval_nb.adapters.references import is_library
 from rleval_nb.adapters.source import ANY_KEY
 from rleval_nb.adapters.torch_internals import as_array
@@ -33,7 +33,10 @@ _NEUTRAL = frozenset(
 )
 _NO_INPUTS = {"reward", "done", "terminated", "truncated"}
 # Arguments that are meant to differ between two copies of an env.
-_INCIDENTAL = re.compile(r"train|eval|test|updat|froz|freez|learn|seed|rank|idx|device|verbose|render|keys?$|_inv$")
+_INCIDENTAL = re.compile(
+    r"(^|[._])(train|eval|test|upd|froz|freez|learn|seed|rank|idx|device|verbose|render|time($|_|stamp))|keys?$|_inv$"
+)
+_TIMESTAMP = 1e9  # a larger float is taken for a time of day
 _BASE_ATTRIBUTES = {*vars(rl.Transform()), *vars(gym.Wrapper(gym.Env())), "_saved_kwargs", "num_envs"}
 
 
@@ -44,7 +47,7 @@ class Traits:
     reads: frozenset[Key] = frozenset()
     writes: frozenset[Key] = frozenset()  # observations, or ANY_KEY
     changes_actions: bool = False
-    is_opaque: bool = False  # it has code of its own, and no source to read
+    is_opaque: bool = False  # what its code changes cannot be read from the source
     is_normalizer: bool = False
     is_own: bool = False  # the user's code, whose attributes may be state
     has_tensors: bool = False
@@ -55,15 +58,6 @@ class Traits:
 @lru_cache(maxsize=256)
 def _parameters(cls: type) -> frozenset[str]:
     return frozenset(inspect.signature(cls.__init__).parameters)  # type: ignore[misc]
-
-
-@lru_cache(maxsize=256)
-def _written(cls: type) -> tuple[set[str], set[str]]:
-    """The attributes that the class's reset sets, which belong to one episode, and those that any method sets."""
-    methods = [(name, each) for base in cls.__mro__ if not is_library(base) for name, each in vars(base).items()]
-    by_method = [(name, attributes_written(method)) for name, method in methods if name != "__init__"]
-    at_reset = {each for name, found in by_method if name in ("reset", "_reset") for each in found}
-    return at_reset, {each for _, found in by_method for each in found}
 
 
 def _setting(value: Any) -> tuple[int, str] | None:
@@ -93,9 +87,11 @@ def _values(target: Any) -> dict[str, Any]:
     if is_library(type(target)):
         return {"settings": settings}
     state = {k: v for k, v in attributes.items() if k not in given and not (callable(v) or isinstance(v, GENERATORS))}
-    at_reset, anywhere = _written(cls)
+    written = attributes_by_method(target)  # what the reset sets belongs to one episode
+    at_reset, anywhere = {*written.get("reset", ()), *written.get("_reset", ())}, set[str]().union(*written.values())
     has_tensors = isinstance(target, torch.nn.Module) and bool(weights.tensors_of(target))
     passing = {name for name, value in state.items() if name in anywhere and isinstance(value, int | str | None)}
+    passing |= {name for name, value in state.items() if isinstance(value, float) and value > _TIMESTAMP}
     state = {name: value for name, value in state.items() if name not in passing and name.split(".")[0] not in at_reset}
     return {"settings": settings, "state": fingerprints(state), "is_own": True, "has_tensors": has_tensors}
 
@@ -121,7 +117,7 @@ def _of_transform(transform: rl.Transform) -> dict[str, Any]:
 def _of_wrapper(wrapper: Any) -> dict[str, Any]:
     sees = isinstance(wrapper, gym.ObservationWrapper | gym.vector.VectorObservationWrapper)
     acts = isinstance(wrapper, gym.ActionWrapper | gym.vector.VectorActionWrapper)
-    found = source.step_changes(type(wrapper).step)
+    found = source.step_changes(wrapper.__class__)
     if isinstance(wrapper, gym.wrappers.FlattenObservation | gym.wrappers.vector.FlattenObservation):
         sees, found = wrapper.observation_space.shape != wrapper.env.observation_space.shape, (False, False)
     elif wrapper.observation_space.shape != wrapper.env.observation_space.shape:

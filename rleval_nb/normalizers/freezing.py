@@ -74,9 +74,10 @@ def _freeze_layer(layer: stacks.Layer, frozen: Frozen) -> bool:
     target = layer.target
     if (kind := kind_of(target)) is None or not kind.keys(target):
         return False
-    kind.freeze(target)
-    runs_itself = not (frozen.substitutes or all(is_reward(key) for key, _ in kind.keys(target)))
-    if runs_itself or not kind.can_substitute(target):
+    is_bypassed = kind.can_substitute(target) and all(is_reward(key) for key, _ in kind.keys(target))
+    if not is_bypassed:  # freezing lasts, and training may go on to use an env that it has lent
+        kind.freeze(target)
+    if not (is_bypassed or (frozen.substitutes and kind.can_substitute(target))):
         _write_layer(layer, frozen.statistics)
         return True
     affines, new = stacks.attached(target, "_rleval_affines")

@@ -53,6 +53,16 @@ def _every_agent(flags: Sequence[np.ndarray]) -> np.ndarray:
     return np.asarray(np.concatenate([each.reshape(len(each), -1) for each in flags], axis=1).all(axis=1))
 
 
+def _with_rows(values: np.ndarray, rows: int, key: Key) -> np.ndarray:
+    """For an action that lacks the batch's dimension."""
+    if rows > 1:
+        raise EvaluationError(
+            f"The policy's '{key_label(key)}' has shape {values.shape} for {rows} episodes. It must keep a row for "
+            "each, as argmax(dim=-1) does. If it cannot, pass num_envs=1."
+        )
+    return values[None]
+
+
 def _check_whole(values: np.ndarray, live: np.ndarray, key: Key) -> None:
     if (broken := (values != np.rint(values)).reshape(len(live), -1) & live[:, None]).any():
         raise EvaluationError(
@@ -106,6 +116,7 @@ class Rules:
             if (values := batch.array(spec.key)) is None:
                 name = key_label(spec.key)
                 raise EvaluationError(f"The policy wrote no '{name}', which the env needs. Check its out_keys.")
+            values = values if values.shape[:1] == live.shape else _with_rows(values, len(live), spec.key)
             if not _check_finite(values, live, spec.key, "action"):
                 values = np.nan_to_num(values, posinf=0, neginf=0)  # in a finished row
             values = values if values.shape[1:] == spec.shape else spec.convert(values)

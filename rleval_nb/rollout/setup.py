@@ -42,10 +42,6 @@ class Setup:
         """The number of rows, and whether each has an env to itself."""
         return self.envs.batch_size(1 if Remedy.PLAY_ALONE in self.remedies else job.settings.batch_size)
 
-    @property
-    def can_play_alone(self) -> bool:
-        return self.envs.batch_size(1)[0] == 1
-
     def cap(self, job: Job) -> int | None:
         return job.settings.max_steps or (None if self.layout.has_cap else ENDLESS_STEPS)
 

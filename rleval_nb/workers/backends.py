@@ -8,6 +8,7 @@ from typing import Protocol
 import cloudpickle
 import torch
 
+from rleval_nb.adapters.isolation import import_quietly
 from rleval_nb.envs.instances import Sharing
 from rleval_nb.envs.loans import Loans
 from rleval_nb.errors import message_of, require_extra
@@ -57,6 +58,7 @@ class Backend:
 
     def worker_factory(self, config: WorkerConfig, is_training_env: Callable[[object], bool]) -> Callable[[], Worker]:
         if self.name == "thread":
+            import_quietly()
             sharing = Sharing(is_training_env, Loans(config.env))
             return lambda: Runner(config, sharing=sharing, init_fn=self.init_fn)
         try:

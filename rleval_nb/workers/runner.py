@@ -15,6 +15,7 @@ from rleval_nb.checks.inspection import Inspection, Schedule, attempt
 from rleval_nb.checks.registry import CHECKS
 from rleval_nb.envs import recorders
 from rleval_nb.envs.instances import Instances, Sharing
+from rleval_nb.envs.loans import Taken
 from rleval_nb.envs.registry import is_env
 from rleval_nb.errors import BLAMES_STATISTICS, Cancelled, EvaluationError, message_of, misfit
 from rleval_nb.normalizers.freezing import Frozen
@@ -29,12 +30,10 @@ from rleval_nb.rollout.video import Camera
 from rleval_nb.workers.building import build_setup
 from rleval_nb.workers.progress import Progress
 
-_PLAYED_AGAIN = Finding(
-    "played-again",
-    "torch.compile was at work on another thread, which changes what TorchRL does on all of them. The episodes were "
-    "played again after it, so a Monitor in the env has seen some twice.",
-    is_note=True,
-)
+
+def _played_again(reason: str) -> Finding:
+    text = f"The episodes were played again, because {reason}. Any Monitor or recorder in the env has seen some twice."
+    return Finding("played-again", text, is_note=True)
 
 
 class Runner:
@@ -71,7 +70,7 @@ class Runner:
             self._wait_for_compiler(is_cancelled),
             self.close,
         )
-        outcome.findings += [_PLAYED_AGAIN] if was_overlapped else []
+        outcome.findings += [_played_again("torch.compile was at work meanwhile")] if was_overlapped else []
         return outcome
 
     def _wait_for_compiler(self, is_cancelled: Callable[[], bool]) -> Callable[[], None]:
@@ -83,10 +82,20 @@ class Runner:
         return meanwhile
 
     def _with_remedies(self, job: Job, on_episode: OnEpisode, is_cancelled: Callable[[], bool]) -> Outcome:
+        notes, was_taken = list[Finding](), False
         while True:
             try:
-                return self._attempt(job, on_episode, is_cancelled)
+                outcome = self._attempt(job, on_episode, is_cancelled)
+                outcome.findings += notes
+                return outcome
+            except Taken:
+                if was_taken:
+                    raise
+                was_taken = True
+                self.close()
             except Remedied as remedied:
+                has_recorder = self._setup is not None and self._setup.layout.has_recorder
+                notes = [_played_again("a check called for another way")] if has_recorder else []
                 assert remedied.remedy not in self._remedies
                 self._remedies[remedied.remedy] = remedied.note
                 if remedied.remedy is not Remedy.PLAY_ALONE:
@@ -178,8 +187,6 @@ class Runner:
                     episode.steps = steps and steps.of_row(episode.index - first, capped=episode.length == cap)
                     episodes.append(episode)
                     on_episode(episode.index, episode.total, episode.length)
-        if dumps:
-            recorders.dump(instances.first, job.step)
         seeding = "each episode" if layout.seeds_each_row else f"whole batches of {size}"
         outcome = Outcome(
             settings={"env": layout.description, "seeding": seeding},
@@ -194,5 +201,7 @@ class Runner:
         )
         if inspection and episodes:
             inspection.conclude(outcome)
+        if dumps:
+            recorders.dump(instances.first, job.step)
         instances.built_vmas = False
         return outcome

@@ -7,10 +7,11 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from tensordict import TensorDict
+from torchrl.data import Binary
 from torchrl.envs import GymWrapper, TransformedEnv
 
 from rleval_nb import EvaluationError
-from tests.helpers import KINDS, Acting, Countdown, Unknown, batched, codes, only
+from tests.helpers import KINDS, Acting, Countdown, Unknown, batched, codes, only, wrapped
 
 
 def paying(space, **members):
@@ -37,11 +38,14 @@ def always(*values):
     return Acting(lambda _, x: torch.tensor(values).expand(len(x), -1))
 
 
-@pytest.mark.parametrize("space", [Discrete(2), MultiDiscrete([3]), MultiBinary(1), Box(0, 5, (1,), np.int64)], ids=str)
+@pytest.mark.parametrize(
+    "space", [Discrete(2), MultiDiscrete([3, 3]), MultiDiscrete([3, 4]), MultiBinary(2), Box(0, 5, (2,), int)], ids=str
+)
 def test_a_fraction_is_not_cut_to_a_whole_action(evaluate, space):
+    zeros = [0.0] * len(space.shape)
     with pytest.raises(EvaluationError, match=r"'action' is 0.9, where the env takes whole numbers"):
-        evaluate(paying(space), always(0.9), num_trajectories=2)
-    assert evaluate(paying(space), always(1.0), num_trajectories=2).returns.tolist() == [2, 3]
+        evaluate(paying(space), always(0.9, *zeros), num_trajectories=2)
+    assert evaluate(paying(space), always(1.0, *zeros), num_trajectories=2).returns.tolist() == [2, 3]
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "fast"])
@@ -93,10 +97,25 @@ def test_a_masked_action_is_counted(evaluate, kind, source):
 
 def test_a_mask_among_the_entries(evaluate):
     class Masking(Unknown):
+        def transform_observation_spec(self, spec):
+            spec["action_mask"] = Binary(3, dtype=torch.bool)
+            return spec
+
+        def _reset(self, _, outcome):
+            return self._call(outcome)
+
         def _call(self, outcome):
             return outcome.update(TensorDict(action_mask=torch.tensor([True, False, True])))
 
     def make_env():
         return TransformedEnv(GymWrapper(paying(Discrete(3))()), Masking())
 
-    assert codes(evaluate(make_env, always(0.0, 1.0, 0.0), num_trajectories=2).notes) == ["masked-action"]
+    assert codes(evaluate(make_env, wrapped(always(0.0, 1.0, 0.0)), num_trajectories=2).notes) == ["masked-action"]
+
+
+def test_an_action_without_rows_is_refused_unless_there_is_only_one(evaluate):
+    env, policy = paying(Discrete(3)), Acting(lambda _, x: x.argmax() * 0 + 1)
+    with pytest.raises(EvaluationError, match=r"shape \(\) for 2 episodes.*num_envs=1"):
+        evaluate(env, policy, num_trajectories=2)
+    result = evaluate(env, policy, num_trajectories=2, num_envs=1)
+    assert (result.returns.tolist(), result.notes) == ([2, 3], [])

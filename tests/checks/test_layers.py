@@ -14,8 +14,12 @@ from tests.helpers import Countdown, Unknown, batched, codes, linear, only, trai
 OBSERVATION = ["observation"]
 
 
+def mapped(function):
+    return wrappers.TransformObservation(Countdown(), function, None)
+
+
 def scaled(factor):
-    return wrappers.TransformObservation(Countdown(), lambda x: x * factor, None)
+    return mapped(lambda x: x * factor)
 
 
 class Shifted(gym.Wrapper):
@@ -27,6 +31,23 @@ class Shifted(gym.Wrapper):
         observation, *rest = self.env.step(action)
         observation = observation + np.float32(self.shift)
         return observation, *rest
+
+
+class Inheriting(Shifted):
+    def step(self, action):
+        return super().step(action)
+
+
+class InPlace(gym.Wrapper):
+    def step(self, action):
+        observation, *rest = self.env.step(action)
+        np.clip(observation, 0, 1, out=observation)
+        return observation, *rest
+
+
+class Helped(gym.Wrapper):
+    def step(self, action):
+        return self.shaped(*self.env.step(action))
 
 
 class Gained(gym.Wrapper):
@@ -71,6 +92,8 @@ def compare(evaluate):
         ("TransformObservation", "observations", lambda: scaled(2)),
         ("ClipAction", "actions", lambda: wrappers.vector.ClipAction(gym.vector.SyncVectorEnv([Countdown]))),
         ("Shifted", "observations", lambda: Shifted(Countdown())),
+        ("Inheriting", "observations", lambda: Inheriting(Countdown())),
+        ("InPlace", "observations", lambda: InPlace(Countdown())),
         ("Gained", "actions", lambda: Gained(Countdown())),
         ("frame_skip", "actions", lambda: GymWrapper(Countdown(), frame_skip=2)),
         ("ClipTransform", "observations", lambda: transformed(clip())),
@@ -97,6 +120,7 @@ def test_layers_inside_trainings_workers(evaluator_for, kind):
     ("training", "evaluation", "text"),
     [
         (lambda: scaled(2), lambda: scaled(3), "func differs"),
+        (partial(mapped, lambda x: x / 2), partial(mapped, lambda x: x / 8), "func differs"),
         (lambda: Shifted(Countdown(), 1), lambda: Shifted(Countdown(), 2), "shift is 2 here and 1 there"),
         (lambda: transformed(clip(5.0)), lambda: transformed(clip(9.0)), "high is 9 here and 5 there"),
         (lambda: transformed(clip(), Halved()), lambda: transformed(Halved(), clip()), "in another order"),
@@ -116,7 +140,7 @@ def test_a_clip_on_the_other_side_of_the_normaliser(compare):
 def test_layers_that_do_not_reach_the_policy_are_left_alone(compare):
     critic_only = CatFrames(2, -1, OBSERVATION, ["history"])
     layers = RewardClipping(0, 1), Shaping(), RewardSum(), DoubleToFloat(), critic_only
-    training = transformed(*layers, env=lambda: Logged(wrappers.RecordEpisodeStatistics(Countdown())))
+    training = transformed(*layers, env=lambda: Helped(Logged(wrappers.RecordEpisodeStatistics(Countdown()))))
     assert compare(training, Countdown, wrapped(linear())).warnings == []
 
 
@@ -137,7 +161,7 @@ def test_a_hand_written_normaliser_is_named_whether_it_runs_or_is_frozen(evaluat
     evaluator = evaluator_for(lambda: Centred(Countdown(), update), linear(), train_env=training, num_trajectories=2)
     assert bool(evaluator.evaluate().warnings) == update
     training.reset(seed=3)
-    text = evaluator.evaluate().warnings[-1]
+    text = evaluator.evaluate().warnings[0]
     assert text.startswith("Centred at env.wrappers[0]") and "'mean'" in text
 
 

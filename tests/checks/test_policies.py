@@ -84,6 +84,66 @@ def test_what_training_left_in_a_queue_or_a_hidden_state_is_named(evaluator_for,
     assert "training left in 'hidden'" in only(evaluator.evaluate().warnings)
 
 
+def test_memory_that_training_fills_after_a_clean_start_is_named_at_once(evaluator_for):
+    def count(self, x):
+        self.steps += 1
+        return torch.full((len(x), 1), float(self.steps))
+
+    evaluator = evaluator_for(Countdown, policy := Acting(count, steps=0), num_trajectories=1)
+    assert evaluator.evaluate().warnings == []
+    policy(torch.ones(1, 3))
+    assert codes(evaluator.evaluate().warnings) == ["leftover-state"]
+
+
+def test_a_policys_own_reset_clears_what_training_left(evaluate):
+    class Summing(nn.Module):
+        def reset(self):
+            self.total = None
+
+        def forward(self, x):
+            self.total = x[:, 2:] + (0 if self.total is None else self.total)
+            return self.total
+
+    (policy := Summing()).reset(), policy(torch.rand(8, 3))
+    result = evaluate(Countdown, policy, num_trajectories=3)
+    assert (result.returns.tolist(), result.warnings) == ([3, 6, 10], [])
+
+
+def test_a_queue_outside_the_policy_is_named(evaluate):
+    queue = deque()
+
+    def plan(x):
+        if not queue:
+            queue.extend((1.0, 10.0))
+        return torch.full((len(x), 1), queue.popleft())
+
+    text = evaluate(Countdown, wrapped(plan), num_trajectories=1).warnings
+    assert "outside itself, in 'plan's queue'" in text[0] and "sampling-policy" not in codes(text)
+
+
+def test_a_view_of_the_weights_stays_one(evaluator_for):
+    def build(_):
+        policy = Acting(lambda self, x: self.views["bias"].expand(len(x), 1))
+        policy.layer = linear()
+        policy.views = policy.layer.state_dict()
+        return policy
+
+    (trained_policy := build(None)).layer.bias.data.fill_(4)
+    assert evaluator_for(Countdown, policy_factory=build, num_trajectories=1).evaluate(trained_policy).mean == 8
+
+
+def test_a_generator_of_the_policys_own_differs_between_rounds_and_repeats(evaluator_for):
+    policy = Acting(lambda self, x: torch.tensor(self.rng.random((len(x), 1))), rng=np.random.default_rng(0))
+    options = {"num_trajectories": 4, "num_envs": 2, "max_steps": 1, "exploration_type": "random"}
+    first, second = (evaluator_for(Countdown, policy, **options).evaluate() for _ in range(2))
+    assert len({*first.returns, *second.returns}) == 4 and not (first.warnings or first.notes)
+
+
+def test_a_draw_from_a_global_generator_that_only_training_makes_is_no_fault(evaluate):
+    policy = Acting(lambda self, x: x[:, 2:] * (np.random.rand() if self.training else 1))
+    assert evaluate(Countdown, policy, num_trajectories=2).warnings == []
+
+
 class Centre(nn.Module):
     def __init__(self, learns_in_eval, persistent=True):
         super().__init__()
@@ -121,7 +181,8 @@ class Outside(nn.Module):
 
     def scaled(self, x):
         self.seen.append(len(x))
-        return x * gain() * SETTINGS.gain * self.factor * self.schedule[-1]
+        settings = SETTINGS
+        return x * gain() * settings.gain * self.factor * self.schedule[-1]
 
     def forward(self, observation):
         return self.scaled(observation[:, 2:])
@@ -158,8 +219,9 @@ def test_a_list_that_training_changes_is_named(evaluator_for):
         lambda: Acting(lambda _, x: torch.distributions.Normal(x[:, 2:], 1.0).sample()),
         lambda: Acting(lambda _, x: nn.functional.dropout(torch.ones(len(x), 64)).mean(1, keepdim=True)),
         lambda: Acting(lambda self, x: torch.tensor(self.rng.random()).expand(len(x), 1), rng=np.random.default_rng(0)),
+        lambda: Acting(lambda _, x: (torch.rand(len(x), 1) > 0.01).float()),
     ],
-    ids=["torch", "dropout", "a generator of its own"],
+    ids=["torch", "dropout", "a generator of its own", "seldom"],
 )
 def test_sampling_is_named_unless_it_was_asked_for(evaluate, make):
     assert codes(evaluate(Countdown, make(), num_trajectories=2).warnings) == ["sampling-policy"]
@@ -184,6 +246,24 @@ def test_where_it_cannot_the_result_says_so(evaluate):
     policy = Acting(lambda _, x: x[:, 2:].cumsum(0))
     result = evaluate(partial(batched, "SyncVectorEnv", Countdown), policy, num_trajectories=2)
     assert codes(result.warnings) == ["mixed-rows"] and "num_envs=1" in result.warnings[0]
+
+
+def test_nor_can_a_policy_that_needs_several_rows(evaluate):
+    policy = nn.Sequential(nn.BatchNorm1d(3, track_running_stats=False), linear((0, 1, 0)))
+    assert "mixed-rows" in codes(evaluate(Countdown, policy, num_trajectories=3).warnings)
+
+
+def test_a_squeeze_is_no_mixing(evaluate):
+    result = evaluate(Countdown, Acting(lambda _, x: x[:, 2:].squeeze()), num_trajectories=3)
+    assert (result.returns.tolist(), result.notes, result.provenance["batch_size"]) == (lengths(3), [], 3)
+
+
+def test_mixing_behind_weights_that_start_at_zero_is_found_at_the_second_look(evaluator_for):
+    policy = nn.Sequential(Acting(lambda _, x: x.cumsum(0)), last := linear((0, 0, 0), 0))
+    evaluator = evaluator_for(Countdown, policy, num_trajectories=3)
+    assert evaluator.evaluate().notes == []
+    last.weight.data[0, 2] = 1
+    assert evaluator.evaluate().returns.tolist() == lengths(3)
 
 
 def test_an_lstm_in_recurrent_mode_does_not_take_episodes_for_steps(evaluate):
@@ -213,11 +293,12 @@ def standstills(evaluator_for, *points):
     ("points", "expected"),
     [
         ([(1, 1), (2, 2), (1, 3), (2, 3), (3, 3), (4, 4)], "...ww."),
-        ([(1, 1), (2, 2), *((step, 2) for step in range(3, 8))], ".....ww"),
+        ([(0, 0), (1, 1), *((step, 2) for step in range(2, 8))], "......ww"),
+        ([(step, step // 8) for step in range(7, 18)], "......nnn.."),
         ([*((step, 1) for step in range(7)), (7, 2)], ".....nn."),
         ([(step, step // 4) for step in range(16)], "." * 16),
     ],
-    ids=["a restart", "no restart", "a warm-up", "rare updates"],
+    ids=["a restart", "no restart", "a resumed run", "a warm-up", "rare updates"],
 )
 def test_weights_that_stand_still(evaluator_for, points, expected):
     assert standstills(evaluator_for, *points) == expected

@@ -9,7 +9,7 @@ import torch
 from gymnasium.wrappers import ClipReward, RecordEpisodeStatistics, TransformReward, vector
 from stable_baselines3.common.atari_wrappers import ClipRewardEnv, EpisodicLifeEnv, FireResetEnv
 from stable_baselines3.common.monitor import Monitor
-from torchrl.envs import FrameSkipTransform, GymWrapper, RewardScaling, SerialEnv, StepCounter, TransformedEnv
+from torchrl.envs import FrameSkipTransform, GymWrapper, RewardScaling, SerialEnv, TransformedEnv
 
 from rleval_nb import load_run
 from tests.conftest import need
@@ -215,8 +215,41 @@ def test_frames_after_the_end_do_not_count(evaluate, make_env):
     assert (result.returns.tolist(), result.lengths.tolist(), result.warnings) == (lengths(5), [1, 1, 1, 2, 2], [])
 
 
-def test_nor_do_frames_after_a_step_counters_cap(evaluate):
-    assert evaluate(lambda: transformed(StepCounter(3), FrameSkipTransform(4)), linear(), seed=4).returns[0] == 3
+@pytest.mark.parametrize("flags", [np.array([False, True]), {"a": False}])
+def test_a_wrapper_may_adapt_an_env_with_another_interface(evaluate, flags):
+    class Team(Countdown):
+        def reset(self, seed, options):
+            return super().reset(seed=seed)
+
+        def step(self, action, *, render):
+            observation, reward, ended, _, info = super().step(action)
+            return observation, {"a": reward}, flags, flags, {**info, "ended": ended}
+
+    class Joined(gym.Wrapper):
+        def reset(self, *, seed=None, options=None):
+            return self.env.reset(seed, options)
+
+        def step(self, action):
+            observation, rewards, _, _, info = self.env.step(action, render=False)
+            return observation, rewards["a"], info["ended"], False, info
+
+    result = evaluate(lambda: Joined(Team()), linear(), num_trajectories=3)
+    assert (result.returns.tolist(), result.warnings, result.notes) == (lengths(3), [], [])
+
+
+def test_a_wrapper_on_one_worker_only(evaluate):
+    result = evaluate(lambda: gym.vector.SyncVectorEnv([Countdown, lambda: Doubled(Countdown())]), linear())
+    assert "Doubled" in only(result.warnings)
+
+
+def test_a_simulator_that_clips_by_itself_is_named_by_its_argument(evaluate):
+    class Clipping(Countdown):
+        def __init__(self, reward_clipping=True):
+            super().__init__()
+
+    spec = gym.envs.registration.EnvSpec("Clipping-v0", Clipping)
+    assert "reward_clipping=True" in only(evaluate(lambda: gym.make(spec), linear()).warnings)
+    assert evaluate(lambda: gym.make(spec, reward_clipping=False), linear()).warnings == []
 
 
 @pytest.mark.parametrize("kind", ["SameStep", "AsyncVectorEnv"])

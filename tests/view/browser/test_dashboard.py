@@ -41,6 +41,19 @@ def tab(dashboard, name):
     dashboard.get_by_role("tab", name=name).click()
 
 
+CHECKED = """
+    class Open(Goal):
+        def step(self, action):
+            *outcome, info = super().step(action)
+            return *outcome, {"is_success": None if self.start == 1 else info["is_success"]}
+
+    mixing = Acting(lambda _, x: x[:, 2:].cumsum(0))
+    evaluator = Evaluator(Open, mixing, num_trajectories=4, success_key="is_success", name="checked")
+    evaluator.evaluate(step=1000)
+    evaluator
+"""
+
+
 def column(dashboard, index):
     return dashboard.locator(f"tbody td:nth-child({index})")
 
