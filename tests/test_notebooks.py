@@ -21,7 +21,7 @@ EXPECTED = {
     "dqn_trainer": "Comparison(verdict=",
 }
 # The short budget's own doing, and the mistake that a notebook makes on purpose.
-ALLOWED = {"dqn_trainer": "[few-runs]", "sac_mujoco": "[out-of-range]"}
+ALLOWED = {"dqn_trainer": {"[few-runs]"}, "sac_mujoco": {"[different-layer]", "[out-of-range]"}}
 
 
 def test_every_notebook_is_covered_and_stored_without_outputs():
@@ -38,6 +38,6 @@ def test_a_notebook_gives_results_and_no_stray_warning(name, tmp_path):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     stray = [o.text for o in outputs if o.get("name") == "stderr" or "[torchrl]" in o.get("text", "")]
     warned = re.findall(r"Warning: .*?(\[[a-z0-9-]+\])?$", "".join(stray), re.MULTILINE)
-    assert len(warned) >= len(stray) and set(warned) == {ALLOWED.get(name)} - {None}, stray
+    assert len(warned) >= len(stray) and set(warned) == ALLOWED.get(name, set()), stray
     assert runs and all(results > 0 and failures == 0 for _, _, results, failures in runs)
     assert EXPECTED[name] in "".join(o.get("text") or o.data["text/plain"] for o in outputs)

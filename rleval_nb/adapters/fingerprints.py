@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -23,7 +22,7 @@ GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.G
 CONTAINERS = (list, tuple, deque, dict, set, frozenset)
 
 _MAX_VALUES = 2**16  # of one array. A larger one is sampled evenly
-_MAX_ITEMS = 1_000
+_MAX_ITEMS = 256
 _MAX_DEPTH = 6
 
 
@@ -78,7 +77,7 @@ def fingerprint(value: object, depth: int = _MAX_DEPTH) -> int | None:
         return None
     if not isinstance(value, CONTAINERS):
         return None if (parts := _parts(value)) is None else fingerprint(parts, depth)
-    members = list(islice(value.copy().items() if isinstance(value, dict) else tuple(value), _MAX_ITEMS))
+    members = tuple(value.items() if isinstance(value, dict) else value)[:: -1 - len(value) // _MAX_ITEMS]
     found = [fingerprint(each, depth - 1) or 0 for each in members]
     is_ordered = not isinstance(value, dict | set | frozenset)
     return zlib.crc32(repr((len(value), found if is_ordered else sorted(found))).encode())

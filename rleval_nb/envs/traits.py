@@ -1,11 +1,14 @@
 """Describes what each layer of an env does to observations and actions, so that two envs can be compared."""
 
 import inspect
+import math
 import re
 import threading
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
+from types import FunctionType
 from typing import Any
 
 import gymnasium as gym
@@ -16,7 +19,7 @@ from torchrl import envs as rl
 from rleval_nb.adapters import pipes, source, stacks, weights
 from rleval_nb.adapters.fingerprints import GENERATORS, fingerprint, fingerprints
 from rleval_nb.adapters.outside import attributes_by_method
-from rleval_nb.adapters.references import is_library
+from rleval_nb.adapters.references import is_library, used_by
 from rleval_nb.adapters.source import ANY_KEY
 from rleval_nb.adapters.torch_internals import as_array
 from rleval_nb.envs import recorders
@@ -75,6 +78,23 @@ def _attributes(target: object) -> dict[str, object]:
     return own | (weights.tensors_of(target) if isinstance(target, torch.nn.Module) else {})
 
 
+def _behaviour(wrapper: Any) -> np.ndarray | None:
+    """What a TransformObservation makes of some made-up observations, so that two spellings of one formula agree."""
+    function, space = wrapper.func, wrapper.env.observation_space
+    if not (isinstance(function, FunctionType) and isinstance(space, gym.spaces.Box)):
+        return None
+    used = list(used_by(function))
+    is_formula = all(each is np or isinstance(each, int | float | np.ufunc) or is_library(each) for each in used)
+    if not is_formula or "random" in function.__code__.co_names:
+        return None  # training's own function must not be run if it may have state, or draw
+    shape = space.shape[1:] if (is_vector := isinstance(wrapper, gym.vector.VectorWrapper)) else space.shape
+    pattern = np.sin(np.arange(1, 1 + math.prod(shape))).reshape(shape)
+    with suppress(Exception), np.errstate(all="ignore"):
+        probes = (np.broadcast_to(pattern * size, space.shape).astype(np.float32) for size in (0.3, -7, 2e3, -2e3))
+        return np.arcsinh([function(each)[0] if is_vector else function(each) for each in probes]).astype(np.float16)
+    return None
+
+
 def _values(target: Any) -> dict[str, Any]:
     """The arguments that it keeps and, for the user's own layer, everything else."""
     cls: Any = type(target)
@@ -83,6 +103,8 @@ def _values(target: Any) -> dict[str, Any]:
     if is_library(type(target)):
         given = {**given, **vars(target).get("_saved_kwargs", {})}
         given |= {"in_keys": [str(key) for key in target.in_keys or ()]} if isinstance(target, rl.CatTensors) else {}
+    if cls.__name__ == "TransformObservation" and "func" in given and (behaviour := _behaviour(target)) is not None:
+        given["func"] = behaviour.tobytes()
     settings = {name.lstrip("_"): found for name, value in given.items() if (found := _setting(value))}
     if is_library(type(target)):
         return {"settings": settings}

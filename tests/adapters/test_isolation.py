@@ -2,6 +2,8 @@
 
 import os
 import random
+import subprocess
+import sys
 import threading
 from functools import partial
 
@@ -114,6 +116,17 @@ def test_an_env_that_seeds_the_global_generator_leaves_it_as_it_was(evaluate):
     result = evaluate(Walk, policy, num_trajectories=3)
     assert generator_states() == before and result.returns == pytest.approx(expected)
     assert "seeds torch's global generator" in result.notes[0]
+
+
+def test_the_first_evaluation_of_a_process_draws_nothing_from_pythons_generator():
+    program = """
+import random, torch, rleval_nb
+evaluator = rleval_nb.Evaluator
+random.seed(0)
+evaluator("CartPole-v1", torch.nn.Linear(4, 2), num_trajectories=1).evaluate()
+assert random.random() == random.Random(0).random()
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 class UsesNumpy(Countdown):

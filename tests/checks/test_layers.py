@@ -131,6 +131,13 @@ def test_a_layer_that_differs(compare, training, evaluation, text):
     assert text in only(compare(training(), evaluation).warnings)
 
 
+def test_two_spellings_of_one_formula_agree(compare):
+    limit, vector = 10, gym.vector.SyncVectorEnv([Countdown] * 2)
+    training = wrappers.vector.TransformObservation(vector, lambda x: np.clip(x, -limit, limit) / 10)
+    assert compare(training, partial(mapped, lambda o: o.clip(-10.0, 10.0) * 0.1)).warnings == []
+    assert compare(training, partial(mapped, lambda o: o.clip(-10.0, 20.0) * 0.1)).warnings
+
+
 def test_a_clip_on_the_other_side_of_the_normaliser(compare):
     training = trained(transformed(VecNormV2(OBSERVATION), clip()), 40)
     result = compare(training, lambda: transformed(clip(), VecNormV2(OBSERVATION)))

@@ -1,5 +1,7 @@
 """What the tests of stored runs share."""
 
+import warnings
+
 from tests.helpers import linear
 
 
@@ -16,5 +18,7 @@ def steps(run):
 
 
 def bias_of(run, result):
-    run.snapshot(result).load_into(policy := linear())
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*unrestored-statistics")
+        run.snapshot(result).load_into(policy := linear())
     return policy.bias.item()

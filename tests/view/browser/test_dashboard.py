@@ -41,19 +41,6 @@ def tab(dashboard, name):
     dashboard.get_by_role("tab", name=name).click()
 
 
-CHECKED = """
-    class Open(Goal):
-        def step(self, action):
-            *outcome, info = super().step(action)
-            return *outcome, {"is_success": None if self.start == 1 else info["is_success"]}
-
-    mixing = Acting(lambda _, x: x[:, 2:].cumsum(0))
-    evaluator = Evaluator(Open, mixing, num_trajectories=4, success_key="is_success", name="checked")
-    evaluator.evaluate(step=1000)
-    evaluator
-"""
-
-
 def column(dashboard, index):
     return dashboard.locator(f"tbody td:nth-child({index})")
 
@@ -69,12 +56,9 @@ def test_every_interaction_during_a_busy_cell(notebook):
     expect(tiles.nth(1)).to_contain_text("11.0")
     assert trace(dashboard, "metric: effort", "effort") == [22, 66, 44]
     assert trace(dashboard, "success", "ever") == [pytest.approx(4 / 6)] * 3
-    expect(dashboard.locator(".rl-warning").first).to_contain_text(
-        "feature one (env.transform[0]): the scale is at its floor"
-    )
-    expect(dashboard.locator(".rl-warning").filter(has_text="[constant-feature]")).to_have_text(
-        re.compile("At steps 1,000 to 3,000, in 3 results$")
-    )
+    constant = dashboard.locator(".rl-note").filter(has_text="[constant-feature]")
+    expect(constant).to_contain_text("feature one (env.transform[0]): constant in training")
+    expect(constant).to_have_text(re.compile("At steps 1,000 to 3,000, in 3 results$"))
     screenshot(dashboard, "overview")
 
     click_at(dashboard, "returns", 2000, 18)
@@ -144,7 +128,7 @@ IMPROVE = """
 
 def test_findings_show_once_with_their_steps_and_a_failed_replay_is_no_failure(notebook):
     need("av")
-    book = notebook(FINDINGS, IMPROVE, "evaluator.evaluate(step=500);", "print(len(evaluator.run.failures))")
+    book = notebook(FINDINGS, IMPROVE, "evaluator.evaluate(linear(bias=5), 500);", "print(len(evaluator.run.failures))")
     book.run(0)
     dashboard = book.dashboard(0)
     expect(dashboard).to_contain_text("No evaluations yet")

@@ -107,7 +107,8 @@ def test_the_drift_map_stays_readable(open_report, tmp_path, features, rows):
     screenshot(page.locator(".rl-normalizer"), f"drift-{features}")
     click_at(page.locator("body"), "drift", 7000, 2)
     page.wait_for_function("plot => plot.data.length === 1", arg=plot(page, "mean").element_handle())
-    assert trace(page, "mean", "220–329" if rows == 64 else "2")
+    (name,) = plot(page, "mean").evaluate("plot => plot.data.map(each => each.name)")
+    assert name in {64: ["220–329"], 400: ["1", "2", "3"]}.get(rows, ["2"])  # 400 rows are each under a pixel high
     if features == 400:
         page.get_by_label("Feature").select_option("399")
         assert plot(page, "mean").evaluate("plot => plot.data.map(each => each.name)") == ["399"]
