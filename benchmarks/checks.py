@@ -1,6 +1,7 @@
 """What the checks add to an evaluator's first 20 evaluations."""
 
 import gc
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -52,25 +53,27 @@ _MODES: dict[str, Any] = {
 }
 
 
-def _times(make: Callable[[], Evaluator], update: Callable[[], object], turn: int) -> dict[str, float]:
+def _times(make: Callable[[], Evaluator], update: Callable[[], object], turn: int) -> list[dict[str, float]]:
     """The evaluators take turns, so that a change in the machine's speed cancels."""
-    evaluators, totals, orders = {}, dict.fromkeys(_MODES, 0.0), list(permutations(_MODES))
+    evaluators, times, orders = {}, list[dict[str, float]](), list(permutations(_MODES))
     for name, mode in _MODES.items():
         with mode():
             evaluators[name] = make()
-    gc.collect()
-    for step in range(EVALUATIONS):
+    for step in range(1 if turn else EVALUATIONS):  # the costly checks are in the first, so that is repeated
         update()
+        times.append({})
         for name in orders[(turn + step) % len(orders)]:
+            if step == 0:
+                gc.collect()
             with _MODES[name]():
                 start = time.perf_counter()
                 result = evaluators[name].evaluate(step=step)
-                totals[name] += time.perf_counter() - start
+                times[-1][name] = time.perf_counter() - start
             assert ("It repeats" in result.provenance["checks"]) == (name == "all")
             assert "check-failed" not in "".join(result.notes)
     for evaluator in evaluators.values():
         evaluator.shutdown()
-    return totals
+    return times
 
 
 def _cleanrl() -> gym.Env[Any, Any]:
@@ -89,20 +92,20 @@ def _wrapped() -> gym.Env[Any, Any]:
 
 
 def _setups() -> Iterator[tuple[str, Callable[[], Evaluator], Callable[[], object], int]]:
-    for name, rounds in (("Pendulum-v1", 15), ("HalfCheetah-v5", 3), ("CartPole-v1", 31)):
+    for name, rounds in (("Pendulum-v1", 24), ("HalfCheetah-v5", 6), ("CartPole-v1", 24)):
         task = Task(name)
         yield name[:-3], partial(Evaluator, task.env, task.actor, train_env=task.training), task.new_weights, rounds
     task = Task("Pendulum-v1")
     make = partial(Evaluator, train_env=task.training)
-    yield "Pendulum, a module of one's own", partial(make, task.env, own_actor()), bool, 11
-    yield "Pendulum, the general path", partial(make, task.general_env, task.actor, max_steps=50), bool, 3
+    yield "Pendulum, a module of one's own", partial(make, task.env, own_actor()), bool, 24
+    yield "Pendulum, the general path", partial(make, task.general_env, task.actor, max_steps=50), bool, 12
     network = nn.Sequential(nn.Linear(3, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 1))
-    yield "Pendulum, reward wrappers", partial(Evaluator, _cleanrl, network, train_env=_cleanrl()), bool, 9
-    yield "Pendulum, a wrapper of one's own", partial(Evaluator, _wrapped, network, train_env=_wrapped()), bool, 9
+    yield "Pendulum, reward wrappers", partial(Evaluator, _cleanrl, network, train_env=_cleanrl()), bool, 24
+    yield "Pendulum, a wrapper of one's own", partial(Evaluator, _wrapped, network, train_env=_wrapped()), bool, 24
     layers = nn.Sequential(nn.Linear(18, 64), nn.Tanh(), nn.Linear(64, 2), nn.Tanh())
     team = TensorDictModule(layers, [("agents", "observation")], [("agents", "action")])
     navigation = partial(VmasEnv, "navigation", num_envs=20, max_steps=100, n_agents=3)
-    yield "VMAS", partial(Evaluator, navigation, team), bool, 3
+    yield "VMAS", partial(Evaluator, navigation, team), bool, 12
 
 
 def figures() -> Iterator[Figure]:
@@ -110,5 +113,11 @@ def figures() -> Iterator[Figure]:
         with make() as evaluator:  # imports and caches are no cost of either side
             evaluator.evaluate()
         times = [_times(make, update, turn) for turn in range(rounds)]
-        yield Figure(f"{name}: the costly checks add (%)", 100 * (median_ratio(times, "all", "cheap") - 1), "<= 3")
-        yield Figure(f"{name}: all checks add (%)", 100 * (median_ratio(times, "all", "none") - 1))
+        # Two totals differ by more noise than the checks cost, so each part is a median of its own.
+        firsts, later = [each[0] for each in times], [step for each in times for step in each[1:]]
+        first, rest = (statistics.median(each["none"] for each in part) for part in (firsts, later))
+        total, rest = first + (EVALUATIONS - 1) * rest, (EVALUATIONS - 1) * rest
+        costly = first * (median_ratio(firsts, "all", "cheap") - 1)
+        both = first * (median_ratio(firsts, "all", "none") - 1) + rest * (median_ratio(later, "all", "none") - 1)
+        yield Figure(f"{name}: the costly checks add (%)", 100 * costly / total, "<= 3")
+        yield Figure(f"{name}: all checks add (%)", 100 * both / total)

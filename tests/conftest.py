@@ -69,6 +69,7 @@ def _leaked_threads(before):
 def no_leaks(request):
     """Fails a test that leaves a thread or a process behind."""
     torch.manual_seed(0)
+    torch.set_num_threads(1)  # starting or closing one of TorchRL's batched envs changes it
     threads, children = set(threading.enumerate()), _children()
     yield
     if request.node.get_closest_marker("browser") or request.node.get_closest_marker("ray"):

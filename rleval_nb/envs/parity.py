@@ -12,6 +12,7 @@ from rleval_nb.adapters.torch_internals import as_array
 from rleval_nb.envs.batch import ArrayBatch
 from rleval_nb.envs.transforms import Transforms
 from rleval_nb.normalizers.freezing import Frozen
+from rleval_nb.normalizers.registry import kind_of
 from rleval_nb.normalizers.torchrl_base import env_of
 
 
@@ -21,7 +22,8 @@ def _agree(ours: ArrayBatch, real: TensorDictBase, rows: np.ndarray) -> bool:
             other = real.get(key, None)
             if other is None or other.numel() != value[rows].size:
                 return False
-            if not np.allclose(value[rows].ravel(), as_array(other).ravel(), 1e-4, 1e-5, equal_nan=True):
+            a, b = value[rows].ravel(), as_array(other).ravel()
+            if a.tobytes() != b.tobytes() and not np.allclose(a, b, 1e-4, 1e-5, equal_nan=True):
                 return False
     return True
 
@@ -42,6 +44,9 @@ def untrue_layer(
         for inverts, layer in [*((False, each) for each in layers), *((True, each) for each in reversed(layers))]:
             target, ours = layer.target, Transforms([layer], frozen)
             if isinstance(target, VecGymEnvTransform) or (inverts and not target.in_keys_inv):
+                continue
+            if not inverts and kind_of(target):  # it runs our affine map too, and has a check of its own
+                ours.forward(acted, outcome)
                 continue
             is_batched = bool(getattr(env_of(target), "ndim", 0))
             rows = np.arange(len(live)) if is_batched else np.array([row])
