@@ -45,21 +45,19 @@ def wait(meanwhile: Callable[[], object]) -> int:
         time.sleep(_POLL_SECONDS)
 
 
-def apart(
-    work: Callable[[Callable[[], bool]], T], meanwhile: Callable[[], object], discard: Callable[[], object]
-) -> tuple[T, bool]:
-    """Does ``work`` until no compilation overlaps it, and says whether one did. It is given a check to call often."""
+def check() -> None:
+    """For work under ``apart`` to call often."""
+    if torch.compiler.is_compiling():
+        raise Overlapped
 
-    def check() -> bool:
-        if torch.compiler.is_compiling():
-            raise Overlapped
-        return False
 
+def apart(work: Callable[[], T], meanwhile: Callable[[], object], discard: Callable[[], object]) -> tuple[T, bool]:
+    """Does ``work`` until no compilation overlaps it, and says whether one did."""
     attempts = unseen = 0
     while True:
         attempts, before = attempts + 1, wait(meanwhile)
         try:
-            value = work(check)
+            value = work()
             if count() == before or unseen >= _MAX_UNSEEN:
                 return value, attempts > 1
             unseen += 1

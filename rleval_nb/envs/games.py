@@ -110,10 +110,10 @@ class _Meter:
         """Never for an inner env with flags for each agent, or with another interface."""
         return len(self.last or ()) == 5 and any(_scalar(flag, False) for flag in (self.last or ())[2:4])
 
-    def step(self, *args: object, **kwargs: object) -> StepResult:
+    def step(self, action: object, *more: object, **options: object) -> StepResult:
         if self.is_sealed and self.last is not None:  # the layer above skips frames, and has not looked at the flags
             return self.last[0], 0.0, *self.last[2:]
-        self.last = result = self.own_step(*args, **kwargs)
+        self.last = result = self.own_step(action, *more, **options) if more or options else self.own_step(action)
         try:
             self.rewards.append(result[1])
             if not (self.is_alert or result[2] or result[3]):

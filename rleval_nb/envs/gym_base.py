@@ -139,7 +139,7 @@ class GymBatch(EnvBatch):
         for key in list(batch):
             if type(key) is tuple and key[0] == "next":
                 outcome.setdefault(key[1] if len(key) == 2 else key[1:], as_array(batch.pop(key)))
-        self._last_step = batch.copy(), outcome.copy()
+        self._last_step = dict(batch), dict(outcome)
         self._transform.forward(batch, outcome)
         batch.update(outcome)
         for key in self.specs.rewards:
@@ -149,4 +149,6 @@ class GymBatch(EnvBatch):
     def shortcut_trial(self, live: np.ndarray) -> Callable[[], str | None] | None:
         if not self._layers:
             return None
-        return partial(untrue_layer, self._layers, self.instances.frozen, *self._last_step, live.copy())
+        return partial(
+            untrue_layer, self._layers, self.instances.frozen, *map(ArrayBatch, self._last_step), live.copy()
+        )

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 from torchrl.envs import DoubleToFloat, EnvBase, GymWrapper, TransformedEnv
 
-from rleval_nb.adapters import stacks
+from rleval_nb.adapters import compiling, stacks
 from rleval_nb.adapters.isolation import Draws, Stream
 from rleval_nb.adapters.logs import Logs
 from rleval_nb.envs import claims, guards, recorders, vmas
@@ -142,6 +142,8 @@ class Instances:
         self.beats += 1
         if self.is_cancelled():
             raise Cancelled
+        if self._sharing is not None:
+            compiling.check()
         if self._watch is not None:
             self._watch.check()
 

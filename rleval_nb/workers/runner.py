@@ -65,21 +65,16 @@ class Runner:
             self._init_fn = None
         if self._draws.owns_process:
             return self._with_remedies(job, on_episode, is_cancelled)
-        outcome, was_overlapped = compiling.apart(
-            lambda check: self._with_remedies(job, on_episode, lambda: is_cancelled() or check()),
-            self._wait_for_compiler(is_cancelled),
-            self.close,
-        )
-        outcome.findings += [_played_again("torch.compile was at work meanwhile")] if was_overlapped else []
-        return outcome
 
-    def _wait_for_compiler(self, is_cancelled: Callable[[], bool]) -> Callable[[], None]:
         def meanwhile() -> None:
-            self._instances.beats += 1  # this is no hang
+            self._instances.beats += 1  # waiting for the compiler is no hang
             if is_cancelled():
                 raise Cancelled
 
-        return meanwhile
+        play = partial(self._with_remedies, job, on_episode, is_cancelled)
+        outcome, was_overlapped = compiling.apart(play, meanwhile, self.close)
+        outcome.findings += [_played_again("torch.compile was at work meanwhile")] if was_overlapped else []
+        return outcome
 
     def _with_remedies(self, job: Job, on_episode: OnEpisode, is_cancelled: Callable[[], bool]) -> Outcome:
         notes, was_taken = list[Finding](), False
