@@ -18,8 +18,8 @@ class Success(Check):
         name, total = f"'{evaluation.settings.get('success_key')}'", len(evaluation.episodes)
         if count := len(evaluation.unmeasured.get("succeeded", ())):
             rest = "there is no success rate" if count == total else "the success rate is that of the others"
-            text = f"{name} was only None or NaN in {count:,} of {total:,} episodes, so {rest}."
+            text = f"{name} was only None, NaN or text in {count:,} of {total:,} episodes, so {rest}."
             yield Finding("unmeasured-success", f"{text} Make the env report True or False in every episode.")
         elif count := len(evaluation.unmeasured.get("succeeded_at_end", ())):
-            text = f"{name} was None or NaN at the last step of {count:,} of {total:,} episodes."
+            text = f"{name} was None, NaN or text at the last step of {count:,} of {total:,} episodes."
             yield Finding("unmeasured-success", f"{text} success_rate_at_end leaves those out.", is_note=True)

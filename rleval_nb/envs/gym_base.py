@@ -149,6 +149,5 @@ class GymBatch(EnvBatch):
     def shortcut_trial(self, live: np.ndarray) -> Callable[[], str | None] | None:
         if not self._layers:
             return None
-        return partial(
-            untrue_layer, self._layers, self.instances.frozen, *map(ArrayBatch, self._last_step), live.copy()
-        )
+        acted, raw = map(ArrayBatch, self._last_step)
+        return partial(untrue_layer, self._layers, self.instances.frozen, acted, raw, live.copy())

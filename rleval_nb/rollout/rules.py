@@ -78,7 +78,9 @@ def _verdicts(flags: np.ndarray) -> np.ndarray:
 
 
 def _verdict(flag: Any) -> int:
-    if flag is None or isinstance(flag, bool | int | str):
+    if isinstance(flag, str):  # "False" and "timeout" are true to Python
+        flag = {"true": True, "false": False, "": False}.get(flag.lower())
+    if flag is None or isinstance(flag, bool | int):
         return UNMEASURED if flag is None else SUCCESS if flag else FAILURE
     return int(_verdicts(np.array([as_array(flag)], float))[0])
 

@@ -282,6 +282,13 @@ def test_none_and_nan_are_neither_success_nor_failure(evaluate, tmp_path):
     assert "67%" in repr(run) and "measured in 3 of 6" in repr(run)
 
 
+def test_text_is_no_success_merely_for_being_there(evaluate):
+    result = evaluate(
+        reporting("True", "False", "timeout", "false"), linear(), num_trajectories=4, success_key="solved"
+    )
+    assert result["eval/success_rate"] == pytest.approx(1 / 3) and "in 1 of 4 episodes" in only(result.warnings)
+
+
 def test_a_success_that_is_never_measured_gives_no_rate_and_keeps_the_return(evaluator_for, tmp_path):
     class Unmeasured(Native):
         def _step(self, tensordict):
