@@ -6,6 +6,7 @@ import textwrap
 from pathlib import Path
 
 import nbformat
+from playwright.sync_api import expect
 
 _CURRENT = "window.jupyterapp.shell.currentWidget"
 
@@ -33,6 +34,12 @@ class Notebook:
 
     def command(self, name, **arguments):
         self.page.evaluate("([name, args]) => { window.jupyterapp.commands.execute(name, args) }", [name, arguments])
+
+    def use_theme(self, scheme):
+        """The server keeps the theme, so a test that sets the dark one has to set it back."""
+        self.command("apputils:change-theme", theme=f"JupyterLab {scheme.title()}")
+        expect(self.page.locator("body")).to_have_attribute("data-jp-theme-name", f"JupyterLab {scheme.title()}")
+        expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
 
     def start(self, index):
         """Runs a cell without waiting for it."""

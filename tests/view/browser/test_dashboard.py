@@ -156,10 +156,9 @@ def test_themes_and_widths(notebook):
     dashboard = book.dashboard(0)
     label = plot(dashboard, "returns").locator(".xtick text").first.element_handle()
     assert label.evaluate("text => getComputedStyle(text).fill") == "rgb(0, 0, 0)"
-    book.command("apputils:change-theme", theme="JupyterLab Dark")
+    book.use_theme("dark")
     is_light = "plot => getComputedStyle(plot.querySelector('.xtick text')).fill === 'rgb(255, 255, 255)'"
     book.page.wait_for_function(is_light, arg=plot(dashboard, "returns").element_handle())
-    expect(book.page.locator("#jupyterlab-splash")).to_have_count(0)
     fits = """root => root.scrollWidth <= root.clientWidth && root.getBoundingClientRect().right <= innerWidth &&
         [...root.querySelectorAll('.js-plotly-plot')]
             .every(plot => !plot.clientWidth || plot._fullLayout.width === plot.clientWidth)"""
@@ -172,7 +171,7 @@ def test_themes_and_widths(notebook):
                 book.page.wait_for_function(fits, arg=dashboard.element_handle())
                 screenshot(dashboard, f"dark-{width}-{name}")
     finally:
-        book.command("apputils:change-theme", theme="JupyterLab Light")
+        book.use_theme("light")
         expect(book.page.locator("body")).to_have_attribute("data-jp-theme-light", "true")
 
 
