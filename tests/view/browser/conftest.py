@@ -93,7 +93,7 @@ class Lab:
         self.folder.mkdir()
         _write_kernel(home, "current", [ROOT])
         _write_kernel(home, "ipykernel6", [OLD_KERNEL, ROOT])
-        settings = home / "config/lab/user-settings/@jupyterlab"
+        self.settings = settings = home / "config/lab/user-settings/@jupyterlab"
         for name, values in {
             "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
             "notebook-extension/tracker": {"windowingMode": "none"},
@@ -153,6 +153,7 @@ def notebook(lab, new_page):
             unavailable("ipykernel 6 is not installed beside this environment: run make test")
         return Notebook(lab, new_page(**options), cells, kernel)
 
+    (lab.settings / "apputils-extension/themes.jupyterlab-settings").unlink(missing_ok=True)  # an earlier test's
     yield open_notebook
     for session in lab.api("sessions"):
         lab.api(f"sessions/{session['id']}", "DELETE")

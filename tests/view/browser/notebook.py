@@ -36,7 +36,6 @@ class Notebook:
         self.page.evaluate("([name, args]) => { window.jupyterapp.commands.execute(name, args) }", [name, arguments])
 
     def use_theme(self, scheme):
-        """The server keeps the theme, so a test that sets the dark one has to set it back."""
         self.command("apputils:change-theme", theme=f"JupyterLab {scheme.title()}")
         expect(self.page.locator("body")).to_have_attribute("data-jp-theme-name", f"JupyterLab {scheme.title()}")
         expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)

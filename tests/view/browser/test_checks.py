@@ -50,12 +50,9 @@ def test_the_dashboard_and_the_report_list_each_verdict(notebook, lab, open_repo
     dashboard = book.dashboard(0)
     dashboard.get_by_role("tab", name="Episodes").click()
     dashboard.get_by_text("How it was measured").click()
-    try:
-        book.use_theme(scheme)
-        expect_verdicts(dashboard)
-        screenshot(dashboard, f"checks-{scheme}")
-    finally:
-        book.use_theme("light")
+    book.use_theme(scheme)
+    expect_verdicts(dashboard)
+    screenshot(dashboard, f"checks-{scheme}")
     report = open_report(max(lab.folder.rglob("checked.html"), key=getmtime), color_scheme=scheme).locator("body")
     expect_verdicts(report)
     screenshot(report, f"report-checks-{scheme}")

@@ -162,17 +162,13 @@ def test_themes_and_widths(notebook):
     fits = """root => root.scrollWidth <= root.clientWidth && root.getBoundingClientRect().right <= innerWidth &&
         [...root.querySelectorAll('.js-plotly-plot')]
             .every(plot => !plot.clientWidth || plot._fullLayout.width === plot.clientWidth)"""
-    try:
-        for width in (700, 1600):
-            book.page.set_viewport_size({"width": width, "height": 2000})
-            for name in ("Episodes", "Normalisers", "Overview"):
-                tab(dashboard, name)
-                expect(dashboard.get_by_role("tab", name=name)).to_have_attribute("aria-selected", "true")
-                book.page.wait_for_function(fits, arg=dashboard.element_handle())
-                screenshot(dashboard, f"dark-{width}-{name}")
-    finally:
-        book.use_theme("light")
-        expect(book.page.locator("body")).to_have_attribute("data-jp-theme-light", "true")
+    for width in (700, 1600):
+        book.page.set_viewport_size({"width": width, "height": 2000})
+        for name in ("Episodes", "Normalisers", "Overview"):
+            tab(dashboard, name)
+            expect(dashboard.get_by_role("tab", name=name)).to_have_attribute("aria-selected", "true")
+            book.page.wait_for_function(fits, arg=dashboard.element_handle())
+            screenshot(dashboard, f"dark-{width}-{name}")
 
 
 TWO = """
@@ -333,9 +329,7 @@ def test_a_resumed_run_a_thinned_snapshot_and_a_hang(notebook):
     expect(dashboard).to_contain_text("This snapshot was thinned out")
     expect(button(dashboard, "Replay episode")).to_have_count(0)
     expect(column(dashboard, 2)).to_have_text([str(2**62 + 1 + i) for i in range(5)])
-    book.command("apputils:change-theme", theme="JupyterLab Dark")
-    expect(book.page.locator("body")).to_have_attribute("data-jp-theme-light", "false")
-    expect(book.page.locator("#jupyterlab-splash")).to_have_count(0)
+    book.use_theme("dark")
     screenshot(dashboard, "thinned-dark")
     button(dashboard, "nearest that is kept: #9 at training step 6,000").click()
     expect(button(dashboard, "Replay episode")).to_have_count(5)
