@@ -409,30 +409,24 @@ class Endless(Countdown):
         return self.observe(), 1.0, False, False, {}
 
 
-class Wide(Endless):
-    def __init__(self):
-        super().__init__()
-        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (1000,), np.float32)
-
-    def observe(self):
-        return np.full(1000, self.steps, np.float32)
-
-
 @pytest.mark.parametrize("path", PATHS)
-def test_observations_do_not_pile_up_over_an_episode(evaluator_for, path):
+def test_memory_does_not_grow_with_episode_length(evaluator_for, path):
     def peak(steps):
-        make_env = partial(on_path, path, env=Wide)
-        evaluator = evaluator_for(make_env, linear([0] * 1000), num_trajectories=1, max_steps=steps)
+        gc.collect()
+        before = tracemalloc.get_traced_memory()[0]
+        evaluator = evaluator_for(partial(on_path, path, env=Endless), linear(), num_trajectories=1, max_steps=steps)
         evaluator.evaluate()
         gc.collect()
-        tracemalloc.start()
+        tracemalloc.reset_peak()
         evaluator.evaluate()
-        top = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        return top
+        return tracemalloc.get_traced_memory()[1] - before
 
-    # 570 more observations would take 2.3 MB. Python's own caches take up to 0.1 MB as they fill.
-    assert peak(600) < peak(30) + 400_000
+    tracemalloc.start()
+    try:
+        peak(600)  # fills Python's own caches, which would otherwise count as growth
+        assert peak(600) < peak(30) + 100_000
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("path", PATHS)
