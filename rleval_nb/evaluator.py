@@ -24,6 +24,7 @@ from rleval_nb.engine.backlog import BUSY_POLICIES, Origin
 from rleval_nb.engine.engine import Engine, Refused
 from rleval_nb.engine.requests import CONFIRMATION_EPISODES, Confirm, Replay, Request, Score, T
 from rleval_nb.engine.scoring import Scorer, episode_table
+from rleval_nb.errors import require_extra
 from rleval_nb.normalizers.registry import kind_of
 from rleval_nb.records import Event, Finding, Key, Notice, Tags, Takeover
 from rleval_nb.result import ReplayResult, Result
@@ -38,6 +39,8 @@ from rleval_nb.view.summary import as_text
 from rleval_nb.workers.backends import BACKENDS, Backend
 
 if TYPE_CHECKING:
+    from stable_baselines3.common.callbacks import BaseCallback
+
     from rleval_nb.view.dashboard import Dashboard
 
 WeightsDict = Mapping[str, object]
@@ -60,14 +63,19 @@ class Evaluator:
     """Scores copies of a policy in the background while it trains. Display it for a live dashboard.
 
     Args:
-        env: A function that builds a TorchRL or Gymnasium env (best), a Gymnasium id, or an env.
-        policy: The live policy, which is only read: a TensorDictModule, an nn.Module or a callable on a tensordict.
+        env: A function that builds a TorchRL env, a Gymnasium env or a VecEnv (best), a Gymnasium id, or an env.
+        policy: The live policy, which is only read: a TensorDictModule, an nn.Module, a callable on a tensordict, or
+            a Stable-Baselines3 model. With ``act``, any state, such as a table or a tuple of networks, or None.
+        act: Called as ``act(copy_of_policy, observation)``, or ``act(observation)`` without a policy, for one action.
+            If it names them, it also gets ``info``, ``deterministic`` and ``memory``, a dict for the episode.
+        batched: Whether ``act`` takes and gives tensors with a row for each episode.
         policy_factory: In place of ``policy``, a function from the TorchRL env to a new policy.
         train_env: The training env or collector, whose normalisers each snapshot captures, and whose layers
-            are compared with the evaluation env's.
+            are compared with the evaluation env's. For a Stable-Baselines3 model, the default is its env.
         every: With ``tick``, evaluate each time the step crosses a multiple of this.
         num_trajectories, max_steps, seed: The number of episodes and their cap. Episode i starts from ``seed + i``.
-        num_envs: How many episodes run side by side. The default is equal rounds of at most 32.
+        num_envs: How many episodes run side by side. The default is equal rounds of at most 32, and one at a
+            time for an ``act`` that is not batched.
         backend, num_workers: "thread", "process" or "ray", and how many processes or actors share the episodes.
         busy_policy: A trigger_eval or tick while an evaluation runs waits and replaces the one that was waiting
             ("latest"), waits in line ("queue"), is dropped ("skip"), or makes trigger_eval raise ("error").
@@ -91,7 +99,7 @@ class Evaluator:
 
     Raises:
         TypeError, ValueError: An argument is wrong. The message names it.
-        EvaluationError: ``policy`` cannot be copied apart from the original.
+        EvaluationError: ``policy`` cannot be copied apart from the original, or training has an unknown VecEnv wrapper.
         RuntimeError: ``run_dir`` is damaged, foreign, or being written by another process.
     """
 
@@ -100,6 +108,8 @@ class Evaluator:
         env: object,
         policy: object = None,
         *,
+        act: Callable[..., object] | None = None,
+        batched: bool = False,
         policy_factory: Callable[[EnvBase], object] | None = None,
         train_env: object = None,
         every: int | None = None,
@@ -137,6 +147,9 @@ class Evaluator:
         collector_kwargs: Mapping[str, object] | None = None,
         episode_sampling: str | None = None,
     ) -> None:
+        policy = options.acting(
+            policy, act, batched, policy_factory=policy_factory, weight_sync_schemes=weight_sync_schemes
+        )
         agent = options.agent_for(policy, policy_factory)
         options.check_callables(metrics_fn=metrics_fn, on_result=on_result, init_fn=init_fn)
         if logger is not None and not hasattr(logger, "log_scalar"):
@@ -161,7 +174,8 @@ class Evaluator:
             max_steps=options.optional_number("max_steps", max_steps, 1),
             exploration_type=options.exploration_name(exploration_type),
             num_envs=(num_envs := options.optional_number("num_envs", num_envs, 1)),
-            batch_size=num_envs or options.default_batch_size(episodes),
+            batch_size=num_envs
+            or (1 if agent and agent.acts_on_rows(policy) else options.default_batch_size(episodes)),
         )
         self._every, self._ticked = options.optional_number("every", every, 1), 0
         kept = {"keep_best": options.check_keep_best(keep_best), "keep_mb": options.check_keep_mb(keep_mb)}
@@ -225,7 +239,7 @@ class Evaluator:
     def _given(
         self, weights: object, step: object, weights_dict: WeightsDict | None, call: str | None = None
     ) -> tuple[Given, int | None]:
-        given, number = Given.from_arguments(weights, weights_dict), options.optional_number("step", step, 0)
+        given, number = self._sources.given(weights, weights_dict), options.optional_number("step", step, 0)
         if number is not None and not isinstance(given.policy, Snapshot):
             self._sources.step = number
         if call and number is not None and not self._sources.is_old(given):
@@ -263,7 +277,7 @@ class Evaluator:
         """Evaluates, waits, and returns the Result. An interrupt cancels it.
 
         Args:
-            weights: A module, a TensorDict, a state dict or a Snapshot. None means ``policy`` as it is now.
+            weights: Another policy, a TensorDict, a state dict or a Snapshot. None means ``policy`` as it is now.
             step: The training step. None means the last one given. Until one is given, steps count requests.
             weights_dict: Weights by model id, such as "policy" or "env.transform[0]". It wins over ``train_env``.
 
@@ -318,6 +332,28 @@ class Evaluator:
                     self._submit("tick", Given(), step)
         elif buttons.is_attached or buttons.clicks:
             buttons.serve_clicks()
+
+    def callback(self) -> BaseCallback:
+        """A callback for the ``learn`` of the Stable-Baselines3 model that this evaluates.
+
+        It ticks at each step, waits for the final policy's score, and writes results to the model's logger.
+        """
+        require_extra("stable_baselines3", "sb3", "callback()")
+        from rleval_nb.sb3_callback import EvaluatorCallback
+
+        return EvaluatorCallback(self._journal, begin=self._begin_learning, tick=self.tick, end=self._end_learning)
+
+    def _begin_learning(self, model: object) -> None:
+        if not self._sources.follows(model):
+            raise ValueError("This callback's evaluator watches another policy. Create an Evaluator for this model.")
+
+    def _end_learning(self, step: int) -> None:
+        given, _ = self._given(None, step, None, "tick")
+        self._buttons.follow(given)
+        with suppress(Refused):  # it is never skipped, and its failure is a warning
+            self._submit("callback", given, step)
+        self._wait(None)
+        self._warn()
 
     def poll(self, timeout: float | None = 0) -> Result | None:
         """The oldest unread result of a ``trigger_eval``, or None if none comes within ``timeout`` seconds."""

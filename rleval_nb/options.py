@@ -6,12 +6,18 @@ import numbers
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import gymnasium as gym
+import torch
 from tensordict import unravel_key
+from torch import nn
 from torchrl.envs import ExplorationType
 
+from rleval_nb.adapters.torch_internals import innermost
+from rleval_nb.agents.acting import Acting
 from rleval_nb.agents.base import Agent
+from rleval_nb.agents.hints import how_to_act
 from rleval_nb.agents.registry import kind_of
 from rleval_nb.checks.registry import all_codes
 from rleval_nb.envs.registry import is_env
@@ -64,15 +70,38 @@ def check_callables(**functions: object) -> None:
             raise TypeError(f"{name} must be callable, and a {type(function).__name__} is not.")
 
 
+def acting(policy: object, act: Any, batched: object, **excluded: object) -> object:
+    """The policy, together with ``act`` if there is one. ``excluded`` are the arguments that cannot go with it."""
+    check_callables(act=act)
+    if not isinstance(batched, bool) or (batched and act is None):
+        raise TypeError("batched must be True or False, and goes with act=. Any other policy always gets batches.")
+    for name in (name for name, value in excluded.items() if value and act is not None):
+        raise ValueError(f"act cannot be combined with {name}. Pass the state that act needs as policy.")
+    return policy if act is None else Acting.of(policy, act, batched)
+
+
+def _lacks_forward(policy: object) -> bool:
+    inner = innermost(policy)
+    is_bare = (
+        isinstance(inner, nn.Module) and not isinstance(inner, torch.jit.ScriptModule) and "forward" not in vars(inner)
+    )
+    return is_bare and type(inner).forward is nn.Module.forward and type(inner).__call__ is nn.Module.__call__
+
+
 def agent_for(policy: object, policy_factory: object) -> type[Agent] | None:
     """The policy's kind. That of a factory's is known only in the worker."""
     # Programs written for TorchRL match on the key phrases of its errors, here and below.
     if policy is None and policy_factory is None:
-        raise ValueError("Either `policy` or `policy_factory` must be provided. Pass policy or policy_factory.")
+        raise ValueError("Either `policy` or `policy_factory` must be provided. Pass one of them, or act=.")
     if policy is not None and policy_factory is not None:
         raise ValueError("Provide either `policy` or `policy_factory`, not both. Pass policy or policy_factory.")
-    if (kind := kind_of(policy)) is None:
-        check_callables(policy=policy, policy_factory=policy_factory)
+    check_callables(policy_factory=policy_factory)
+    if (kind := kind_of(policy)) is None and policy is not None:
+        raise TypeError(f"policy must be callable, and a {type(policy).__name__} is not. {how_to_act(policy)}")
+    if _lacks_forward(policy):
+        raise TypeError(
+            f"The policy, a {type(innermost(policy)).__name__}, has no forward. {how_to_act(innermost(policy))}"
+        )
     return kind
 
 

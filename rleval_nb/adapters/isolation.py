@@ -30,6 +30,7 @@ class Stream:
 
     def __init__(self, seed: int) -> None:
         self.draws = 0
+        self._counter: Stream | None = None
         self.seed(seed)
 
     def seed(self, seed: int) -> None:
@@ -40,8 +41,14 @@ class Stream:
     def for_policy(cls, seed: int) -> "Stream":
         return cls(seed + _POLICY_STREAM)
 
+    def for_row(self, row: int) -> "Stream":
+        """The stream that this row of a round would have if it were played alone. Its draws count as this one's."""
+        stream = Stream(self._seed + row)
+        stream._counter = self
+        return stream
+
     def generator(self, device: torch.device) -> torch.Generator:
-        self.draws += 1
+        (self._counter or self).draws += 1
         if device.type == "cpu":  # one generator, however the device is spelt
             device = torch.device("cpu")
         elif device.index is None:

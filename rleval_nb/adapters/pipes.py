@@ -16,6 +16,7 @@ from gymnasium.vector.async_vector_env import AsyncState
 from torchrl.collectors import MultiAsyncCollector, MultiCollector
 from torchrl.envs import EnvBase, ParallelEnv
 
+from rleval_nb.adapters import sb3
 from rleval_nb.errors import EvaluationError, WorkerError, message_of, traceback_of
 
 _ENTRY = "_rleval_call"
@@ -59,6 +60,8 @@ def obstacle(owner: object) -> str | None:
         return f"its {type(owner).__name__} is inside a collector that collects by itself"
     if _collects_by_itself(owner) and owner not in _side_lines:
         return "the collector was already collecting by itself when the evaluator was created"
+    if isinstance(owner, sb3.SubprocVecEnv) and owner.waiting:
+        return "its SubprocVecEnv is in the middle of a step"
     return None
 
 
@@ -122,6 +125,10 @@ def _ask(owner: Any, payloads: list[bytes]) -> list[bytes]:
         for channel, call in zip(owner.parent_channels, calls, strict=True):
             channel.send((_ENTRY, (call, {})))
         return [channel.recv()[1] for channel in owner.parent_channels]
+    if isinstance(owner, sb3.SubprocVecEnv):
+        for remote, call in zip(owner.remotes, calls, strict=True):
+            remote.send(("env_method", (_ENTRY, call, {})))
+        return [remote.recv() for remote in owner.remotes]
     lines = _free_lines(owner)
     for line, call in zip(lines, calls, strict=True):
         line.send(("_call", (_ENTRY, call, {})))

@@ -14,6 +14,7 @@ from torch import nn
 
 _LIBRARIES = frozenset(
     {"torch", "tensordict", "torchrl", "gymnasium", "numpy", "scipy", "mujoco", "vmas", "rleval_nb"}
+    | {"stable_baselines3", "sb3_contrib"}
     | (sys.stdlib_module_names - {"__main__"})
 )
 _LIMIT = 20_000  # objects visited, so that a reference to a huge structure stays cheap

@@ -1,4 +1,4 @@
-"""Takes TorchRL and Gymnasium envs apart into layers, and reaches into their workers."""
+"""Takes TorchRL, Gymnasium and Stable-Baselines3 envs apart into layers, and reaches into their workers."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,20 +10,28 @@ from tensordict import unravel_key
 from torchrl.collectors import MultiCollector
 from torchrl.envs import Compose, EnvBase, GymWrapper, ParallelEnv, SerialEnv, Transform, TransformedEnv
 
-from rleval_nb.adapters import pipes
+from rleval_nb.adapters import pipes, sb3
 from rleval_nb.records import Key
 
 T = TypeVar("T")
-ENV_TYPES = (EnvBase, gym.Env, gym.vector.VectorEnv)
 
-_LOCAL_CONTAINERS = (SerialEnv, gym.vector.SyncVectorEnv)
-_REMOTE_CONTAINERS = (ParallelEnv, gym.vector.AsyncVectorEnv, MultiCollector)
+
+class Holder:
+    """Stands between VecEnv wrappers and the env that an evaluation steps."""
+
+    held: Any
+
+
+ENV_TYPES = (EnvBase, gym.Env, gym.vector.VectorEnv, Holder, sb3.VecEnv)
+
+_LOCAL_CONTAINERS = (SerialEnv, gym.vector.SyncVectorEnv, sb3.DummyVecEnv)
+_REMOTE_CONTAINERS = (ParallelEnv, gym.vector.AsyncVectorEnv, MultiCollector, sb3.SubprocVecEnv)
 CONTAINER_TYPES = _LOCAL_CONTAINERS + _REMOTE_CONTAINERS
 
 
 @dataclass(frozen=True)
 class Layer:
-    """A TorchRL transform or a Gymnasium wrapper."""
+    """A TorchRL transform, or a wrapper of Gymnasium or Stable-Baselines3."""
 
     model_id: str
     target: Any
@@ -50,7 +58,7 @@ class Stack:
     @property
     def is_closed(self) -> bool:
         """Whether the container has no workers, before its start or after its end."""
-        if isinstance(self.core, gym.vector.SyncVectorEnv):
+        if isinstance(self.core, (gym.vector.SyncVectorEnv, sb3.DummyVecEnv)):
             return False  # it keeps its envs
         return bool(self.core.is_closed if isinstance(self.core, EnvBase) else self.core.closed)
 
@@ -78,8 +86,16 @@ def transform_layers(transform: Transform, path: str) -> Iterator[Layer]:
             yield Layer(f"{path}[{index}]", child)
 
 
+def _without_vec_wrappers(env: Any) -> tuple[Any, list[Any]]:
+    wrappers: list[Any] = []
+    while isinstance(env, sb3.VecEnvWrapper):
+        env, wrappers = env.venv, [env, *wrappers]
+    return env.held if isinstance(env, Holder) else env, wrappers
+
+
 def unwrap(env: Any, path: str = "env") -> Stack:
-    layers: list[Layer] = []
+    env, vec_wrappers = _without_vec_wrappers(env)
+    layers = [Layer(f"{path}.vec_wrappers[{i}]", wrapper) for i, wrapper in enumerate(vec_wrappers)]
     while isinstance(env, TransformedEnv):
         layers[:0] = transform_layers(env.transform, f"{path}.transform")
         env, path = env.base_env, f"{path}.base_env"
@@ -127,14 +143,14 @@ def unshare_buffers(env: object) -> None:
 
 def batch_rows(env: object) -> int | None:
     """The size of the env's own batch, or None if it is a single env."""
-    if isinstance(env, gym.vector.VectorEnv):
-        return env.num_envs
+    if isinstance(env := _without_vec_wrappers(env)[0], (gym.vector.VectorEnv, sb3.VecEnv)):
+        return int(env.num_envs)
     return env.batch_size.numel() if isinstance(env, EnvBase) and env.ndim else None
 
 
 def count_workers(stack: Stack) -> int:
     core = stack.core
-    return int(core.num_envs if isinstance(core, gym.vector.VectorEnv) else core.num_workers)
+    return int(core.num_envs if isinstance(core, (gym.vector.VectorEnv, sb3.VecEnv)) else core.num_workers)
 
 
 def start_workers(stack: Stack) -> None:

@@ -11,6 +11,7 @@ from torch.nn.modules import module as module_globals
 from torch.nn.modules.lazy import LazyModuleMixin
 
 COMPILED_PREFIX = "_orig_mod"
+MODULE_INTERNALS = frozenset({*vars(nn.Module()), "_compiled_call_impl", "_initialize_hook", "_load_hook"})
 PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 

@@ -40,17 +40,17 @@ class Weights:
         return {**self.tensors, **(extra if isinstance(extra, Mapping) else {})}
 
 
-def _join(prefix: str, name: str) -> str:
+def join(prefix: str, name: str) -> str:
     if name == torch_internals.COMPILED_PREFIX:
         return prefix
-    return f"{prefix}.{name}" if prefix else name
+    return f"{prefix}.{name}" if prefix and name else prefix or name
 
 
 def modules_of(module: nn.Module, prefix: str = "") -> list[tuple[str, nn.Module]]:
     """Named as in the state dict of the uncompiled module."""
     found = [(prefix, module := torch_internals.uncompiled(module))]
     for name, child in list(module._modules.items()):  # unlike named_children, this repeats a child that is used twice
-        found += () if child is None else modules_of(child, _join(prefix, name))
+        found += () if child is None else modules_of(child, join(prefix, name))
     return found
 
 
@@ -59,7 +59,7 @@ def _slots(module: nn.Module) -> Iterator[tuple[str, torch.Tensor, bool]]:
     for prefix, owner in modules_of(module):
         for name, tensor in (*owner._parameters.items(), *owner._buffers.items()):
             if tensor is not None:
-                yield _join(prefix, name), tensor, name not in owner._non_persistent_buffers_set
+                yield join(prefix, name), tensor, name not in owner._non_persistent_buffers_set
 
 
 def tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
@@ -113,14 +113,14 @@ def is_helper(value: object) -> bool:
 def attribute_owners(module: nn.Module) -> dict[str, object]:
     """The user's own modules, and their helpers."""
     own = {prefix: owner for prefix, owner in modules_of(module) if not is_library(type(owner))}
-    members = [(_join(at, name), value) for at, owner in own.items() for name, value in list(vars(owner).items())]
+    members = [(join(at, name), value) for at, owner in own.items() for name, value in list(vars(owner).items())]
     return own | {name: value for name, value in members if is_helper(value)}
 
 
 def attributes_of(module: nn.Module) -> dict[str, object]:
     """State that no state dict holds, such as a temperature that the training loop anneals."""
     return {
-        _join(prefix, name): _copy_value(value)
+        join(prefix, name): _copy_value(value)
         for prefix, owner in attribute_owners(module).items()
         for name, value in list(vars(owner).items())
         if not (hasattr(nn.Module, name) or name in nn.Module.__annotations__)
@@ -143,8 +143,8 @@ def adopt_attributes(
 def _flatten(container: Mapping[str, Any], prefix: str, into: Weights) -> None:
     for key, value in container.items():
         *parents, last = str(key).split(".")
-        owner = reduce(_join, parents, prefix)
-        name = _join(owner, last)
+        owner = reduce(join, parents, prefix)
+        name = join(owner, last)
         if last in _EXTRA_STATE:
             as_tensordict = last == "__extra_state__" and isinstance(value, TensorDictBase)
             into.extra_state[owner] = _copy_value(value.to_dict() if as_tensordict else value)
@@ -185,7 +185,7 @@ def check_fit(weights: Weights, module: nn.Module, model_id: str = "policy") -> 
     if missing := [name for name, (_, saved) in slots.items() if saved and name not in weights.tensors]:
         problems.append(f"missing {listed(missing)}")
     unexpected = [name for name in weights.tensors if name not in slots]
-    unexpected += [_join(name, "_extra_state") for name in weights.extra_state if name not in _with_extra_state(module)]
+    unexpected += [join(name, "_extra_state") for name in weights.extra_state if name not in _with_extra_state(module)]
     if unexpected:
         problems.append(f"unexpected {listed(unexpected)}")
     for name, (slot, _) in slots.items():

@@ -7,9 +7,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
 import torch
-from torchrl.envs import EnvBase
 
+from rleval_nb.adapters.isolation import Draws
+from rleval_nb.adapters.outside import outside_state
 from rleval_nb.adapters.weights import Weights
 from rleval_nb.envs.base import Specs
 from rleval_nb.envs.batch import CPU, Batch, Infos, Step
@@ -20,8 +22,10 @@ from rleval_nb.records import Finding, Key
 class Context:
     """What an agent is told when a worker builds it."""
 
-    env: EnvBase  # as policy_factory gets it
+    env: Any  # as policy_factory gets it
     specs: Specs
+    has_mask_method: bool  # whether the env has action_masks()
+    draws: Draws
     device: str | None
     success_key: Key | None
     from_factory: bool
@@ -47,6 +51,15 @@ class Agent(Protocol):
     input_form: str = "observations"  # for the message of an error
     may_take_shortcuts: bool = True  # otherwise it calls the real policy
     took_shortcuts: bool = False
+    waiting: np.ndarray  # the rows that need an action. It is set before each call of ``act``
+    takes_gymnasium: bool = False  # whether it gets a SpaceBatch from any Gymnasium env
+    extras: Collection[str] = ()  # which of MASKS and EPISODE_START it wants in that
+    reads_infos: bool = False
+    final_info: Collection[str] = ()  # keys of each episode's last info, whose means are metrics
+    plays_rows_apart: bool = False  # then each row has a copy of the policy
+    entry_points: frozenset[str] = frozenset()  # the policy's methods that acting calls, besides the usual ones
+    sampling_cure: str = "Make it return its mode in eval mode"
+    memory_cure: str = "Give the module a reset() that clears just that, or keep it in the tensordict"
 
     def __init__(self, policy: object, context: Context) -> None:
         self.policy, self.context = policy, context
@@ -67,11 +80,31 @@ class Agent(Protocol):
 
     @abstractmethod
     def act(self, batch: Batch, infos: Callable[[], Infos]) -> None:
-        """Puts an action for every row into the batch."""
+        """Puts an action for every row into the batch. Only those of the ``waiting`` rows matter."""
 
     @staticmethod
     def has_state(policy: object) -> bool:
         return True
+
+    @staticmethod
+    def check_fit(weights: Weights, policy: Any, /) -> None:
+        """Raises if ``load`` would, and changes nothing."""
+        return None
+
+    @staticmethod
+    def acts_on_rows(policy: Any, /) -> bool:
+        """Whether playing episodes side by side would gain nothing."""
+        return False
+
+    @staticmethod
+    def training_env(policy: Any, /) -> object:
+        """The default for ``train_env``."""
+        return None
+
+    @staticmethod
+    def outside(policy: Any, weights: Weights | None, /) -> dict[str, int]:
+        """Fingerprints of the data that the live policy's code reads, and that the weights do not hold."""
+        return outside_state(policy, weights)
 
     @staticmethod
     def copy(policy: object) -> object:
@@ -83,8 +116,26 @@ class Agent(Protocol):
         """What the workers' copies are made from. It may leave out values that each snapshot brings."""
         return cls.copy(policy)
 
+    @property
+    def path_reason(self) -> str | None:
+        """Why it is not as fast as an agent can be."""
+        return (
+            f"part of the policy runs in torch: {', '.join(dict.fromkeys(self.slow_parts))}"
+            if self.slow_parts
+            else None
+        )
+
+    def advice(self, rows: int) -> str:
+        """For an error that acting raised."""
+        alone = " If it cannot treat them independently, pass num_envs=1." if rows > 1 else ""
+        return f"It was given {self.input_form} with a batch of {rows} episodes.{alone}"
+
+    def normalizer_doubt(self, knows_training: bool) -> str | None:
+        """Why it may have been trained on normalised observations, although the env has no normaliser."""
+        return None
+
     @contextmanager
-    def playing(self, weights: Weights | None, exploration_type: str) -> Iterator[list[Finding]]:
+    def playing(self, weights: Weights | None, exploration_type: str, /) -> Iterator[list[Finding]]:
         """Holds one snapshot for the length of an evaluation."""
         if weights is not None:
             self.load(weights, self.policy)

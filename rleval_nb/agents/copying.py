@@ -1,6 +1,5 @@
 """Copies a policy so that nothing done to the copy can reach the original."""
 
-import copy
 import types
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -10,6 +9,7 @@ from torch import nn
 from torchrl.objectives import LossModule
 
 from rleval_nb.adapters import references, torch_internals, weights
+from rleval_nb.adapters.copies import eager_copy
 from rleval_nb.errors import EvaluationError, message_of
 from rleval_nb.records import Finding
 
@@ -20,7 +20,7 @@ _HARMLESS_IN_HOOKS = (
 )
 
 
-def _refuse(reason: str) -> NoReturn:
+def refuse(reason: str) -> NoReturn:
     raise EvaluationError(
         f"The policy cannot be copied apart from the original: {reason}. Pass policy_factory=, a function "
         "from the env to a new policy, and give the weights to evaluate() or trigger_eval()."
@@ -32,7 +32,7 @@ def _check_hooks(module: nn.Module) -> None:
     for hook in torch_internals.forward_hooks(module):
         used = references.used_by(hook) if isinstance(hook, types.FunctionType) else ()
         if not references.is_library(hook) and not all(isinstance(item, _HARMLESS_IN_HOOKS) for item in used):
-            _refuse(f"the forward hook {hook.__name__} on its {type(module).__name__} shares state with training")
+            refuse(f"the forward hook {hook.__name__} on its {type(module).__name__} shares state with training")
 
 
 def _hollows(policy: object) -> dict[int, object]:
@@ -43,21 +43,22 @@ def _hollows(policy: object) -> dict[int, object]:
     return {id(each): nn.Parameter(each.new_zeros(()).expand(each.shape), each.requires_grad) for each in large}
 
 
-def _deep_copy(policy: object, originals: list[object], memo: dict[int, object]) -> object:
-    for item in originals:
-        if isinstance(item, torch.Tensor) and not item.is_leaf:  # such as weight_norm's product
-            memo[id(item)] = item.detach().clone()
-        elif isinstance(item, nn.SyncBatchNorm):  # it uses its group only in training
-            memo[id(item.process_group)] = None
-    try:
-        for item in reversed(originals):  # the innermost first
-            if isinstance(item, torch_internals.PARALLEL):
-                memo[id(item)] = torch_internals.Alone(copy.deepcopy(item.module, memo))
-            elif (inner := torch_internals.uncompiled(item)) is not item and not isinstance(item, types.MethodType):
-                memo[id(item)] = copy.deepcopy(inner, memo)
-        return copy.deepcopy(policy, memo)
-    except Exception as error:
-        _refuse(f"copying it raised {message_of(error)}")
+def check_apart(policy: object, duplicate: object, originals: list[object] | None = None) -> None:
+    """Refuses a copy that shares a module, a weight or a hook's state with ``policy``, which reaches ``originals``."""
+    own = {id(parameter) for parameter in duplicate.parameters()} if isinstance(duplicate, nn.Module) else set()
+    live = {id(buffer) for buffer in policy.buffers()} if isinstance(policy, nn.Module) else set()
+    live |= {
+        id(each) for each in originals or references.reachable(policy) if isinstance(each, nn.Module | nn.Parameter)
+    }
+    for item in references.reachable(duplicate):
+        if id(item) in live:
+            refuse(f"the copy still uses the original's {type(item).__name__}, through a function or a global")
+        if isinstance(item, nn.Parameter) and id(item) not in own:
+            refuse("it has weights that .parameters() does not list, as TensorDictModule(net.forward) has")
+        if torch_internals.uncompiled(item) is not item:
+            refuse("it calls a compiled function that training shares")
+        if isinstance(item, nn.Module):
+            _check_hooks(item)
 
 
 def copy_apart(policy: object, hollow: bool = False) -> object:
@@ -66,24 +67,15 @@ def copy_apart(policy: object, hollow: bool = False) -> object:
     if isinstance(policy, LossModule):
         raise TypeError("policy is a loss module. Pass the actor inside it, such as loss.actor_network.")
     originals = references.reachable(policy)
-    duplicate = _deep_copy(policy, originals, _hollows(policy) if hollow else {})
-    own: set[int] = set()
+    try:
+        duplicate = eager_copy(policy, originals, _hollows(policy) if hollow else {})
+    except Exception as error:
+        refuse(f"copying it raised {message_of(error)}")
     if isinstance(duplicate, nn.Module):
         torch_internals.stand_alone(duplicate)
-        own = {id(parameter) for parameter in duplicate.parameters()}
         for parameter in duplicate.parameters():
             parameter.grad = None
-    live = {id(buffer) for buffer in policy.buffers()} if isinstance(policy, nn.Module) else set()
-    live |= {id(item) for item in originals if isinstance(item, nn.Module | nn.Parameter)}
-    for item in references.reachable(duplicate):
-        if id(item) in live:
-            _refuse(f"the copy still uses the original's {type(item).__name__}, through a function or a global")
-        if isinstance(item, nn.Parameter) and id(item) not in own:
-            _refuse("it has weights that .parameters() does not list, as TensorDictModule(net.forward) has")
-        if torch_internals.uncompiled(item) is not item:
-            _refuse("it calls a compiled function that training shares")
-        if isinstance(item, nn.Module):
-            _check_hooks(item)
+    check_apart(policy, duplicate, originals)
     return duplicate
 
 

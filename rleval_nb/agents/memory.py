@@ -20,8 +20,8 @@ from rleval_nb.adapters.draws import unredirected
 from rleval_nb.adapters.fingerprints import CONTAINERS, GENERATORS
 from rleval_nb.adapters.outside import attributes_by_method
 from rleval_nb.adapters.references import is_library
+from rleval_nb.adapters.torch_internals import MODULE_INTERNALS
 
-_INTERNAL = {*vars(nn.Module()), "_compiled_call_impl", "_initialize_hook", "_load_hook"}
 _RESET = re.compile(r"reset(_(hidden|state|memory|episode)\w*)?")
 _STATISTIC = re.compile(r"(^|[._])(mean|var|variance|std|rms|running)($|[._])")
 _TABLE = 256  # items, beyond which a container that no method writes to is taken for a constant
@@ -70,7 +70,7 @@ def _resets(owner: object) -> Iterator[tuple[str, set[str]]]:
                 yield name, found
 
 
-def _reseed(generator: Any) -> None:
+def reseed(generator: Any) -> None:
     """From the round's own stream, so that rounds differ and each repeats."""
     seed = int(torch.randint(2**31, ()))
     if isinstance(generator, np.random.Generator):
@@ -103,7 +103,7 @@ class Memory:
 
     @staticmethod
     def _attributes(owner: object) -> dict[str, object]:
-        return {k: v for k, v in vars(owner).items() if not (k in _INTERNAL and isinstance(owner, nn.Module))}
+        return {k: v for k, v in vars(owner).items() if not (k in MODULE_INTERNALS and isinstance(owner, nn.Module))}
 
     def _fixed(self, value: Any, is_written: bool, storages: Collection[int]) -> Iterator[object]:
         """What is not to be copied of an attribute: modules, envs, views of weights, large tables, locks and files."""
@@ -135,7 +135,7 @@ class Memory:
             registered = {*state.get("_modules", ()), *state.get("_parameters", ()), *state.get("_buffers", ())}
             state.update({key: value for key, value in initial.items() if key not in registered})
         for generator in generators:
-            _reseed(generator)
+            reseed(generator)
 
     def clear(self) -> None:
         """Rids the policy of what training left in it, where it has a method for that."""

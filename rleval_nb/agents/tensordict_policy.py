@@ -17,6 +17,7 @@ from torchrl.modules.utils import get_primers_from_module
 from rleval_nb.adapters.stacks import keys_of, transform_layers
 from rleval_nb.adapters.torch_internals import innermost
 from rleval_nb.agents.base import Context
+from rleval_nb.agents.hints import PLAIN_FUNCTION
 from rleval_nb.agents.torch_base import TorchAgent
 from rleval_nb.envs.batch import Batch, Infos, Step, TensorDictFunction
 from rleval_nb.errors import EvaluationError
@@ -26,8 +27,8 @@ from rleval_nb.records import Key, key_parts
 def call(policy: TensorDictFunction, tensordict: TensorDictBase) -> TensorDictBase:
     if (output := policy(tensordict)) is not None and not isinstance(output, TensorDictBase):
         raise EvaluationError(
-            f"The policy returned a {type(output).__name__}. A callable must take and return a tensordict; "
-            "a policy from observation to action must be an nn.Module."
+            f"The policy returned a {type(output).__name__}. A callable must take and return a tensordict. "
+            f"{PLAIN_FUNCTION}"
         )
     return tensordict if output is None else output
 
@@ -67,6 +68,9 @@ class TensorDictAgent(TorchAgent):
         }
         self._flags = [key for key in self.reads if key_parts(key)[-1] == "is_init" and key not in given]
         self._memory: dict[Key, torch.Tensor] = {}
+
+    def advice(self, rows: int) -> str:
+        return super().advice(rows) + ("" if isinstance(self.policy, nn.Module) else f" {PLAIN_FUNCTION}")
 
     def start(self, batch: Batch) -> None:
         super().start(batch)

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from typing import Any
 
 import torch
 from tensordict.nn import set_composite_lp_aggregate
@@ -19,7 +20,7 @@ from rleval_nb.errors import EvaluationError
 from rleval_nb.records import Finding
 
 
-def _refuse_nan(module: nn.Module) -> None:
+def refuse_nan(module: nn.Module) -> None:
     # An argmax would turn NaN into a plausible action.
     with draws.unredirected():
         for name, parameter in module.named_parameters():
@@ -32,8 +33,20 @@ def _refuse_nan(module: nn.Module) -> None:
 
 class TorchAgent(Agent):
     capture = staticmethod(weights.copy_weights)
-    load = staticmethod(weights.load_weights)
-    copy = staticmethod(copy_apart)
+
+    @staticmethod
+    def load(given: Weights, policy: Any) -> None:
+        weights.load_weights(given, policy)
+
+    @staticmethod
+    def copy(policy: Any) -> object:
+        return copy_apart(policy)
+
+    @staticmethod
+    def check_fit(given: Weights, policy: object) -> None:
+        if not isinstance(policy, nn.Module):
+            raise TypeError(f"policy must be a module or a model, not a {type(policy).__name__}.")
+        weights.check_fit(given, policy)
 
     @classmethod
     def template(cls, policy: object) -> object:
@@ -75,7 +88,7 @@ class TorchAgent(Agent):
             attributes, differences = weights.adopt_attributes(self._attributes, given.attributes)
         self._fresh, self._is_untouched = replace(given, attributes=attributes), False
         self.load(self._fresh, module)
-        _refuse_nan(module)
+        refuse_nan(module)
         return findings + differences
 
     @contextmanager

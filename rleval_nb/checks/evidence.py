@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from rleval_nb.adapters.isolation import Stream
-from rleval_nb.envs.batch import Batch
+from rleval_nb.envs.batch import Batch, Infos
 from rleval_nb.records import Key
 from rleval_nb.rollout.episodes import Observer
 from rleval_nb.rollout.rules import ACTION_SCORES
@@ -68,14 +68,22 @@ class Answers:
         return worst
 
 
+class _Seen(NamedTuple):
+    batch: Batch
+    waiting: np.ndarray
+    infos: Infos | None  # where the agent says that it reads them
+
+
 class Evidence(Observer):
     def __init__(self, setup: Setup) -> None:
-        self._setup, self._batches = setup, Spread[Batch]()
+        self._setup, self._batches = setup, Spread[_Seen]()
         self.is_thin = False  # whether a check could not tell from it, and wants another look
 
     def on_observation(self, batch: Batch, live: np.ndarray) -> None:
         if live.any():
-            self._batches.add(batch.copy())
+            envs, reads_infos = self._setup.envs, self._setup.agent.reads_infos
+            waiting = live | (not envs.skips_finished_rows)
+            self._batches.add(_Seen(batch.copy(), waiting, list(envs.infos()) if reads_infos else None))
 
     def can_play_alone(self) -> bool:
         """Whether both the env and the policy can do with one row."""
@@ -97,16 +105,17 @@ class Evidence(Observer):
     ) -> Answers:
         """Shows the policy these ``rows`` of the first ``count`` observations, as an episode's steps."""
         agent, envs, batches = self._setup.agent, self._setup.envs, list(self._batches)
-        chosen = np.arange(np.prod(batches[0].shape(()), dtype=int)) if rows is None else rows
+        chosen = np.arange(np.prod(batches[0].batch.shape(()), dtype=int)) if rows is None else rows
         actions, found = [action.key for action in envs.specs.actions], list[dict[Key, np.ndarray]]()
         with envs.instances.draws.using(stream := Stream(seed)):
             if afresh:
-                agent.start(batches[0].take(chosen))
+                agent.start(batches[0].batch.take(chosen))
         drew = stream.draws > 0
-        for batch in (each.take(chosen) for each in batches[:count]):
+        for seen in batches[:count]:
             envs.instances.check_cancelled()
+            batch, agent.waiting = seen.batch.take(chosen), seen.waiting[chosen]
             with envs.instances.draws.using(stream := Stream(seed)):
-                agent.act(batch, lambda: [infos[row] for infos in [envs.infos()] for row in chosen])
+                agent.act(batch, lambda: [infos[row] for infos in [seen.infos or envs.infos()] for row in chosen])  # noqa: B023
             found.append({})
             for key in (*actions, *ACTION_SCORES):
                 with suppress(RuntimeError):  # agents of different shapes

@@ -44,8 +44,9 @@ def _suspects(setup: Setup) -> dict[int, tuple[object, str]]:
         parts = [part for stack in local for part in (stack.core, *(layer.target for layer in stack.layers))]
         parts += [setup.agent.policy, None if instances.is_borrowed else setup.config.env]
         found = setup.remembered[_SUSPECTS] = {}
+        entry_points = _ENTRY_POINTS | setup.agent.entry_points
         for owner in () if instances.draws.owns_process else parts:
-            reached = [] if isinstance(owner, stacks.CONTAINER_TYPES) else references.reachable(owner, _ENTRY_POINTS)
+            reached = [] if isinstance(owner, stacks.CONTAINER_TYPES) else references.reachable(owner, entry_points)
             if used := ", ".join(sorted(filter(None, map(_global_generator, reached)))):
                 found[id(owner)] = owner, used
     return setup.remembered[_SUSPECTS]

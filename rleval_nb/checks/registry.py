@@ -17,6 +17,7 @@ from rleval_nb.checks.state import Inherited, State
 from rleval_nb.checks.success import Success
 from rleval_nb.checks.terms import Terms
 from rleval_nb.checks.uncaptured import Uncaptured
+from rleval_nb.checks.unknown_normalizer import UnknownNormalizer
 from rleval_nb.findings import CODES
 
 # Those that disturb the policy or the env come after those that look at what the rollout left.
@@ -27,6 +28,7 @@ CHECKS: list[type[Check]] = [
         Bounds,
         Masked,
         Layers,
+        UnknownNormalizer,
         State,
         Inherited,
         PolicyDraws,

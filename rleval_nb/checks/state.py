@@ -31,10 +31,10 @@ def _floats(value: Any) -> np.ndarray | None:
     return values if values.dtype.kind == "f" else None
 
 
-def _leftover(names: list[str]) -> Iterator[Finding]:
+def _leftover(setup: Setup, names: list[str]) -> Iterator[Finding]:
     if names:
-        text = f"Each episode begins with what training left in {listed(names)}, which acting changes. Give the "
-        yield Finding("leftover-state", f"{text}module a reset() that clears just that, or keep it in the tensordict.")
+        text = f"Each episode begins with what training left in {listed(names)}, which acting changes."
+        yield Finding("leftover-state", f"{text} {setup.agent.memory_cure}.")
 
 
 class State(Check):
@@ -80,7 +80,7 @@ class State(Check):
         filled = [n for n in memory if n in fresh and any(0 < fresh[n][1] != each.get(n, (0, 0))[1] for each in later)]
         left = [name for name in memory if name in (*filled, *uneven)]
         setup.remembered[_MEMORY] = [name for name in memory if name not in left]
-        yield from _leftover(left)
+        yield from _leftover(setup, left)
 
 
 class Inherited(Check):
@@ -90,4 +90,4 @@ class Inherited(Check):
 
     def on_rollout(self, setup: Setup, job: Job, outcome: Outcome) -> Iterator[Finding]:
         memory = setup.remembered.get(_MEMORY)
-        yield from _leftover([name for name in setup.agent.inherited() if name in memory] if memory else [])
+        yield from _leftover(setup, [name for name in setup.agent.inherited() if name in memory] if memory else [])

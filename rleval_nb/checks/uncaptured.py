@@ -27,7 +27,9 @@ class Uncaptured(Check):
             text += "Make it part of the policy, or build it in the factory and pass its weights in weights_dict."
             yield Finding("live-module", text)
         if setup.config.policy_factory is None and not setup.agent.has_state(policy) and weights.is_helper(policy):
-            text = "The policy is an object whose arrays no snapshot holds, so they never change. Make it an nn.Module."
+            text = (
+                "The policy is an object whose arrays no snapshot holds, so they never change. Use a module, or act=."
+            )
             yield Finding("uncaptured-state", text)
         if isinstance(policy, torch.nn.Module) and any(isinstance(m, torch.jit.ScriptModule) for m in policy.modules()):
             text = (

@@ -11,10 +11,10 @@ from rleval_nb.records import Notice
 BUSY_POLICIES = ("latest", "skip", "queue", "error")
 MAX_WAITING = 64  # each waiting request holds a copy of the weights
 
-Origin = Literal["call", "trigger", "tick", "click"]
+Origin = Literal["call", "trigger", "tick", "click", "callback"]
 Admission = Literal["accept", "skip", "busy", "full"]
 
-# Someone is waiting for a call or a click, so busy policies leave those alone.
+# Someone is waiting for any other, so busy policies leave those alone.
 _AUTOMATIC = ("trigger", "tick")
 
 _ENDED: Future[Any] = Future()

@@ -50,7 +50,7 @@ class Request(Generic[T]):
 
 
 def _keepable(snapshot: Snapshot, is_stored: bool) -> tuple[Keepable, Finding | None]:
-    """With a warning, if a file would lack some or all of it."""
+    """With a finding, if a file would lack some or all of it."""
     keepable = Keepable(snapshot, snapshot._contents.size)
     if not is_stored:
         return keepable, None
@@ -99,7 +99,8 @@ class Score(Request[Evaluation]):
         kept = Snapshot(replace(job.contents.as_applied(outcome.statistics), normalizers=large), job.step)
         keepable, warning = _keepable(kept, journal.folder is not None)
         if warning is not None and warning.code not in journal.mute:
-            draft = replace(draft, warnings=(*draft.warnings, str(warning)))
+            warnings, notes = ((), (str(warning),)) if warning.is_note else ((str(warning),), ())
+            draft = replace(draft, warnings=draft.warnings + warnings, notes=draft.notes + notes)
         return draft, keepable
 
     def publish(self, conclusion: tuple[Evaluation, Keepable], journal: Writer) -> Evaluation:

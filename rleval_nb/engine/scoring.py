@@ -25,6 +25,13 @@ from rleval_nb.rollout.job import Job, Outcome, WorkerConfig
 from rleval_nb.rollout.transitions import padded
 
 
+def _final_rates(outcome: Outcome) -> dict[str, float]:
+    """Of each flag, over the episodes that ended with it."""
+    flags = [episode.final_info for episode in outcome.episodes]
+    names = dict.fromkeys(name for each in flags for name in each)
+    return {name: float(np.mean([each[name] for each in flags if name in each])) for name in names}
+
+
 @dataclass(frozen=True, kw_only=True)
 class Scorer:
     config: WorkerConfig
@@ -112,7 +119,7 @@ class Scorer:
                 settings={**outcome.settings, **job.settings.recorded, **config.recorded},
                 provenance={**provenance, "backend": self.backend},
                 agent_returns={g: np.stack([e.agent_returns[g] for e in episodes]) for g in episodes[0].agent_returns},
-                metrics=self._metrics(job, outcome),
+                metrics=_final_rates(outcome) | self._metrics(job, outcome),
                 normalizers=tuple(self._normalizers(outcome)),
                 log_prefix=self.log_prefix,
                 time=time.time(),

@@ -91,3 +91,12 @@ def read(env: object) -> list[Account]:
     for meter in meters.get("batch", ()):
         accounts = meter.extend(accounts)
     return accounts
+
+
+def began_life(env: object) -> list[bool]:
+    """For each row, whether its wrappers have been reset for a new life since this was last asked."""
+    stack = stacks.unwrap(env)
+    if (game := vars(stack.core).get(_METERS, {}).get("game")) is not None:
+        began, game.began_life = game.began_life, False
+        return [began]
+    return [each for found in stacks.map_workers(stack, began_life) for each in found]

@@ -2,15 +2,17 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
+import gymnasium as gym
 import numpy as np
 from tensordict import unravel_key
 from torchrl.data import Binary, Bounded, Categorical, MultiCategorical, OneHot, TensorSpec
 from torchrl.envs import EnvBase
 
+from rleval_nb.adapters.spaces import Leaves
 from rleval_nb.adapters.stacks import batch_rows
 from rleval_nb.adapters.torch_internals import as_array
 from rleval_nb.envs.batch import Batch, Infos, Step
@@ -23,6 +25,8 @@ T = TypeVar("T")
 
 # Entries that transforms add, and that are not the task's observations.
 BOOKKEEPING = {"step_count", "episode_reward", "is_init"}
+# Entries that an agent may ask for: the env's action_masks(), and whether a new life has just begun.
+MASKS, EPISODE_START = "action_masks", "episode_start"
 
 
 class Unsupported(Exception):
@@ -60,6 +64,20 @@ class ActionSpec:
         is_bounded = np.isfinite(low).any() or np.isfinite(high).any()
         return cls(key, shape, bounds=(low, high) if is_bounded else None, is_discrete=is_whole)
 
+    @classmethod
+    def of_space(cls, key: Key, space: Any) -> Self:
+        """For a Box, a Discrete, a MultiDiscrete or a MultiBinary."""
+        choices, start = (int(space.n), int(space.start)) if isinstance(space, gym.spaces.Discrete) else (None, 0)
+        if isinstance(space, gym.spaces.Box):
+            found = space.low, space.high
+        elif isinstance(space, gym.spaces.MultiBinary):
+            found = np.zeros(space.shape), np.ones(space.shape)
+        else:
+            found = space.start, space.start + (choices or space.nvec) - 1
+        low, high = (np.asarray(each, float) for each in found)
+        bounds = (low, high) if np.isfinite(low).any() or np.isfinite(high).any() else None
+        return cls(key, space.shape, choices, start=start, bounds=bounds, is_discrete=space.dtype.kind != "f")
+
     def decode(self, actions: np.ndarray) -> np.ndarray:
         """The numbers that the simulator gets."""
         return actions.argmax(-1) + self.start if self.one_hot else actions
@@ -83,6 +101,11 @@ class ActionSpec:
         )
 
 
+class Spaces(NamedTuple):
+    observations: Leaves
+    actions: Leaves
+
+
 @dataclass(frozen=True, kw_only=True)
 class Specs:
     """The entries of an env."""
@@ -91,6 +114,7 @@ class Specs:
     actions: Sequence[ActionSpec]
     rewards: Sequence[Key] = ("reward",)
     dones: Sequence[Key] = ("done", "terminated", "truncated")
+    spaces: Spaces | None = None  # if its batches are SpaceBatches
 
     @classmethod
     def of(cls, env: EnvBase) -> Self:
@@ -120,6 +144,7 @@ class EnvBatch(Protocol):
     instances: Instances
     specs: Specs
     hides_last_observation: bool = False  # whether an episode's last step shows something else, perhaps NaN
+    skips_finished_rows: bool = False  # then their actions do not matter
 
     def __init__(self, instances: Instances) -> None:
         """May raise Unsupported."""
@@ -128,6 +153,15 @@ class EnvBatch(Protocol):
     @staticmethod
     @abstractmethod
     def accepts(env: object) -> bool: ...
+
+    @classmethod
+    def suits(cls, instances: Instances) -> bool:
+        """For a kind that goes by more than the env."""
+        return cls.accepts(instances.first)
+
+    def provide(self, extras: Collection[str]) -> None:
+        """Hears which of MASKS and EPISODE_START the agent wants among the entries."""
+        return None
 
     @abstractmethod
     def reset(self, seeds: Sequence[int], live: np.ndarray) -> Batch:

@@ -1,13 +1,15 @@
 """What envs and agents hand each other: entries by key, with a row for each episode."""
 
+import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import NonTensorStack, TensorDict, TensorDictBase, is_leaf_nontensor, is_non_tensor
 
 from rleval_nb.adapters.draws import unredirected
+from rleval_nb.adapters.spaces import objects
 from rleval_nb.adapters.torch_internals import as_array
 from rleval_nb.records import Key
 
@@ -89,10 +91,48 @@ class ArrayBatch(dict[Key, Any]):
         self.update(function(self._tensordict(device)).items(True, True))
 
     def to_tensordict(self) -> TensorDictBase:
-        copy = ArrayBatch(self)
+        duplicate = self.copy()
         if "reward" in self:
-            copy["reward"] = as_array(self["reward"]).astype(np.float32)  # as TorchRL's is
-        return copy._tensordict(CPU)
+            duplicate["reward"] = as_array(self["reward"]).astype(np.float32)  # as TorchRL's is
+        return duplicate._tensordict(CPU)
+
+
+def _is_numbers(value: object) -> bool:
+    return not isinstance(value, np.ndarray) or value.dtype.kind in "biufc"
+
+
+class SpaceBatch(ArrayBatch):
+    """For any Gymnasium space. Text, graphs and the like are arrays of objects."""
+
+    observations: Sequence[object] | None = None  # by row, exactly as the env gave them
+    actions: Sequence[object] | None = None  # by row, exactly as the env is to get them
+
+    def array(self, key: Key) -> np.ndarray | None:
+        values = super().array(key)
+        return values if _is_numbers(values) else None
+
+    def tensor(self, key: Key, device: torch.device = CPU) -> Any:
+        """A list, for what is not numbers."""
+        return as_tensor(self[key], device) if _is_numbers(self[key]) else list(self[key])
+
+    def copy(self) -> "SpaceBatch":
+        duplicate = SpaceBatch(self)
+        duplicate.observations = self.observations
+        return duplicate
+
+    def take(self, rows: np.ndarray) -> "SpaceBatch":
+        taken = SpaceBatch(super().take(rows))
+        taken.observations = self.observations and [copy.deepcopy(self.observations[row]) for row in rows]
+        return taken
+
+    def _tensordict(self, device: torch.device) -> TensorDictBase:
+        entries = {key: self.tensor(key, device) for key in self}
+        wrapped = {key: NonTensorStack(*each) for key, each in entries.items() if isinstance(each, list)}
+        return TensorDict(entries | wrapped, self.shape(()))
+
+    def apply(self, function: TensorDictFunction, device: torch.device) -> None:
+        for key, value in function(self._tensordict(device)).items(True, True, is_leaf=is_leaf_nontensor):
+            self[key] = objects(value.tolist()) if is_non_tensor(value) else value
 
 
 class TensorDictBatch:

@@ -172,7 +172,7 @@ class Game:
         self._carried = [_sums(each.rewards)[0] if each.rewards else 0.0 for each in self._meters]
         self._closed: Account | None = None
         self._life_wrapper: str | None = None
-        self.is_opening = False
+        self.is_opening = self.began_life = False
         for meter in self._meters:
             meter.rewards = []
 
@@ -214,7 +214,7 @@ class Game:
         paid = _sums(beneath.rewards[before[position - 1] :])[0]
         for meter, count in zip(self._meters[position:], before[position:], strict=True):
             meter.rewards[count:] = [paid]
-        self._life_wrapper = type(ender.target).__name__
+        self._life_wrapper, self.began_life = type(ender.target).__name__, True
         terminated, truncated = beneath.last[2:4] if beneath.last else (False, False)
         return observation, result[1] + paid, terminated, truncated, {**result[4], **info}
 

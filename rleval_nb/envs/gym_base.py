@@ -16,14 +16,14 @@ from rleval_nb.adapters.torch_internals import as_array
 from rleval_nb.envs import transforms
 from rleval_nb.envs.base import EnvBatch, Specs, Unsupported
 from rleval_nb.envs.batch import CPU, ArrayBatch, Batch, Step
-from rleval_nb.envs.instances import Instances
+from rleval_nb.envs.gym_rows import RawStep
+from rleval_nb.envs.instances import Instances, SingleGymWrapper
 from rleval_nb.envs.layout import describe
 from rleval_nb.envs.parity import untrue_layer
 from rleval_nb.records import Key
 
 _SIMPLE_SPACES = (gym.spaces.Box, gym.spaces.Discrete)
 Actions = np.ndarray | list[int]
-RawStep = tuple[object, Sequence[float], Sequence[bool], Sequence[bool]]
 
 
 class _Column(NamedTuple):
@@ -38,7 +38,9 @@ class _Column(NamedTuple):
 
 def _check_base(stack: stacks.Stack) -> None:
     base = stack.base
-    if type(base) not in (GymEnv, GymWrapper) or not isinstance(stack.core, gym.Env | gym.vector.VectorEnv):
+    if type(base) not in (GymEnv, GymWrapper, SingleGymWrapper) or not isinstance(
+        stack.core, gym.Env | gym.vector.VectorEnv
+    ):
         raise Unsupported(f"{type(base).__name__} is not a plain wrapper of Gymnasium envs in this process")
     if base.wrapper_frame_skip != 1 or not base._convert_actions_to_numpy or base.device not in (None, CPU):
         raise Unsupported("the GymEnv skips frames, or keeps its data off the CPU")
@@ -65,7 +67,7 @@ def _columns(base: GymWrapper, space: gym.Space[Any]) -> list[_Column]:
     return columns
 
 
-def _scalars(values: Sequence[float], dtype: type) -> np.ndarray:
+def column(values: Sequence[float], dtype: type) -> np.ndarray:
     try:
         return np.array(values, dtype).reshape(len(values), 1)
     except ValueError:  # some envs give arrays of one element
@@ -102,6 +104,7 @@ class GymBatch(EnvBatch):
         self._columns = _columns(stack.base, getattr(stack.gym_env, f"{single}observation_space"))
         self._decode = _decoder(stack.base.action_spec, self.specs.actions[0].start)
         self._stack = stacks.unwrap(instances.first)
+        self._rewards = [key for key in self.specs.rewards if key not in instances.view.state_keys]  # not a RewardSum's
 
     @abstractmethod
     def _reset(self, seeds: Sequence[int], live: np.ndarray) -> object:
@@ -118,7 +121,7 @@ class GymBatch(EnvBatch):
             array = np.eye(one_hot, dtype=dtype)[np.array(values)] if one_hot else np.array(values, dtype)
             batch[key] = array if array.shape[1:] == shape else array.reshape(-1, *shape)
         if any(terminated) or any(truncated):
-            batch["terminated"], batch["truncated"] = _scalars(terminated, bool), _scalars(truncated, bool)
+            batch["terminated"], batch["truncated"] = column(terminated, bool), column(truncated, bool)
             batch["done"] = batch["terminated"] | batch["truncated"]
         else:
             batch["terminated"] = batch["truncated"] = batch["done"] = np.zeros((len(terminated), 1), bool)
@@ -135,14 +138,14 @@ class GymBatch(EnvBatch):
         actions = self._decode(self._transform.inverse(batch)["action"])
         observations, rewards, terminated, truncated = self._step(actions, live)
         outcome = self._batch(observations, terminated, truncated)
-        outcome["reward"] = _scalars(rewards, float)
+        outcome["reward"] = column(rewards, float)
         for key in list(batch):
             if type(key) is tuple and key[0] == "next":
                 outcome.setdefault(key[1] if len(key) == 2 else key[1:], as_array(batch.pop(key)))
         self._last_step = dict(batch), dict(outcome)
         self._transform.forward(batch, outcome)
         batch.update(outcome)
-        for key in self.specs.rewards:
+        for key in self._rewards:
             batch.pop(key, None)
         return Step(outcome, batch, self._transform.tapped)
 

@@ -43,6 +43,18 @@ def seed_and_watch(gym_env: Any, seed: int | list[int]) -> None:
         stacks.override(gym_env, "step", lambda action: keeping(step(action)))
 
 
+def seed_next_reset(env: Any, seed: int) -> None:
+    """The same for a TorchRL env whose ``_reset`` passes a seed on to its simulator, as PettingZoo's does."""
+    kept, new = stacks.attached(env, "_rleval_next_reset")
+    kept["seed"], reset = seed, stacks.original(env, "_reset")
+
+    def seeded_reset(*args: object, **kwargs: object) -> object:
+        return reset(*args, **kwargs | ({"seed": kept.pop("seed")} if kept else {}))
+
+    if new:
+        stacks.override(env, "_reset", seeded_reset)
+
+
 def action_masks(env: object) -> list[object]:
     """For each row, what the env's ``action_masks()`` gives, as sb3-contrib has envs say it."""
     stack = stacks.unwrap(env)

@@ -7,13 +7,16 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import gymnasium as gym
+from gymnasium.vector import AutoresetMode
 from torchrl.envs import DoubleToFloat, EnvBase, GymWrapper, TransformedEnv
 
-from rleval_nb.adapters import compiling, stacks
+from rleval_nb.adapters import compiling, sb3, stacks
 from rleval_nb.adapters.isolation import Draws, Stream
 from rleval_nb.adapters.logs import Logs
-from rleval_nb.envs import claims, guards, recorders, vmas
+from rleval_nb.adapters.spaces import torchrl_takes
+from rleval_nb.envs import claims, guards, recorders, vec_envs, vmas
 from rleval_nb.envs.loans import Loans, Watch
+from rleval_nb.envs.vec_wrappers import Recipe
 from rleval_nb.errors import Cancelled, EvaluationError
 from rleval_nb.normalizers import freezing
 from rleval_nb.records import Finding, Key
@@ -24,6 +27,25 @@ class _Spaces(gym.Env[Any, Any]):
 
     def __init__(self, env: gym.vector.VectorEnv) -> None:
         self.observation_space, self.action_space = env.single_observation_space, env.single_action_space
+
+
+class SingleGymWrapper(GymWrapper):
+    _is_batched = False  # to find that out, TorchRL would import Stable-Baselines3
+
+
+def _is_simple(space: gym.Space[Any]) -> bool:
+    return isinstance(space, gym.spaces.Box | gym.spaces.Discrete)
+
+
+def _defeats_torchrl(env: Any) -> bool:
+    """Whether it is an env that TorchRL's wrapper would fail on."""
+    if not isinstance(env, gym.Env | gym.vector.VectorEnv):
+        return True  # it has, or had, VecEnv wrappers
+    observations, actions = vec_envs.single_spaces(env)
+    if isinstance(env, gym.vector.VectorEnv) and env.metadata.get("autoreset_mode") != AutoresetMode.SAME_STEP:
+        parts = observations.values() if isinstance(observations, gym.spaces.Dict) else [observations]
+        return not all(map(_is_simple, (*parts, actions)))
+    return not (torchrl_takes(observations, False) and torchrl_takes(actions, True))
 
 
 class Sharing(NamedTuple):
@@ -42,7 +64,10 @@ class Instances:
         self.loan: Finding | None = None  # what became of an env that training may be using
         self.metered: Sequence[Key] | None = None  # the rewards to keep accounts of
         self.may_take_shortcuts = True
+        self.wants_gymnasium = False  # whether the agent takes observations as Gymnasium gives them
+        self.vec_wrappers: Recipe = ()  # training's
         self._lent: object = None  # the user's own env, which the first stands for
+        self._is_copy = False  # of that one
         self._guarded: set[int] = set()
         self._watch: Watch | None = None
         self._envs: list[Any] = []
@@ -61,11 +86,11 @@ class Instances:
             return gym.make(self._source, disable_env_checker=True)
         vmas_state = list(vmas.shared_state())
         seeds = self.draws.guarding_seeds() if self._guards_seeds else nullcontext()
-        with self.draws.using(Stream(0)), self.logs.guarding(), seeds:
+        with self.draws.using(Stream(0)), self.logs.guarding(), sb3.sparing_generators(), seeds:
             env = self._source()
         self._guards_seeds = self.draws.undid_seeding  # watching is slow, so stop if nothing showed
         if not self._is_env(env):
-            cure = "Return a TorchRL or a Gymnasium env."
+            cure = "Return a TorchRL or a Gymnasium env, or a VecEnv."
             raise EvaluationError(f"The env factory returned a {type(env).__name__}. {cure}")
         if vmas.simulator_of(stacks.unwrap(env).base) and not self.draws.owns_process:
             vmas.shared_state()[: len(vmas_state)], self.built_vmas = vmas_state, True
@@ -78,9 +103,17 @@ class Instances:
                 "The evaluation env is the training env, or shares a transform with it, so evaluating would change "
                 "training. Pass a function that builds a new env with new transforms."
             )
+        core = vec_envs.core_of(env)
         if not self._envs and self._sharing and self._sharing.loans.knows(env):
             self._lent, self.is_borrowed = env, True
-            env, self.loan = self._sharing.loans.lend(env)
+            core, self.loan = self._sharing.loans.lend(core)
+            self._is_copy = core is not vec_envs.core_of(env)
+        try:
+            env = vec_envs.following(env, core, self.vec_wrappers)
+        except EvaluationError:
+            if not self.is_borrowed:
+                stacks.close(env)
+            raise
         if self._envs and stacks.unwrap(env).core is stacks.unwrap(self._envs[0]).core:
             self.is_borrowed = True  # the factory hands out one and the same env
             return False
@@ -100,7 +133,7 @@ class Instances:
         while len(self._envs) < count and self._add():
             self.check_cancelled()
         self._claim = self._claim or claims.claim(stacks.unwrap(self._envs[0]).core)
-        if self._sharing and self._envs[0] is self._lent and self._watch is None:
+        if self._sharing and self._plays_lent and self._watch is None:
             self._watch = self._sharing.loans.watch(self._lent)
             self._watch.check()
         for env in self._envs[:count] if frozen else ():
@@ -118,6 +151,16 @@ class Instances:
             self._guarded.add(id(env))
 
     @property
+    def _plays_lent(self) -> bool:
+        return self._lent is not None and not self._is_copy
+
+    @property
+    def is_native(self) -> bool:
+        """Whether it is a Gymnasium env or a VecEnv that is to be stepped without TorchRL."""
+        is_raw = isinstance(self.first, stacks.ENV_TYPES) and not isinstance(self.first, EnvBase)
+        return is_raw and (self.wants_gymnasium or _defeats_torchrl(self.first))
+
+    @property
     def is_stale(self) -> bool:
         """Whether the first env is a copy of the user's, or should be one, and so has to be made afresh."""
         return bool(self._sharing and self._lent is not None and self._sharing.loans.sign_of_use(self._lent))
@@ -129,6 +172,8 @@ class Instances:
     @cached_property
     def view(self) -> EnvBase:
         """The first env as a TorchRL env, for its specs. An env of another library stays as it is."""
+        if self.is_native:
+            return self.first
         return self.as_torchrl(_Spaces(self.first) if isinstance(self.first, gym.vector.VectorEnv) else self.first)
 
     def freeze(self, frozen: freezing.Frozen) -> set[str]:
@@ -157,7 +202,9 @@ class Instances:
         if not isinstance(env, gym.Env | gym.vector.VectorEnv):
             return env
         if id(env) not in self._wrapped:
-            wrapped = GymWrapper(env, categorical_action_encoding=True)
+            wrapped: Any = (SingleGymWrapper if isinstance(env, gym.Env) else GymWrapper)(
+                env, categorical_action_encoding=True
+            )
             vars(wrapped)["close"] = lambda **_: None  # or collecting it would close an env that is not its own
             self._wrapped[id(env)] = TransformedEnv(wrapped, DoubleToFloat(), auto_unwrap=False)
         return self._wrapped[id(env)]
@@ -171,8 +218,10 @@ class Instances:
                 for env in self._envs if self.is_borrowed else ():
                     self._guarded.clear()
                     stacks.restore(env)
-                    if self._sharing and env is self._lent:
-                        self._sharing.loans.returned(env)
+                    if self._sharing and self._plays_lent:
+                        if env is not self._lent:  # VecEnv wrappers have been put on it, or taken off
+                            stacks.restore(self._lent)
+                        self._sharing.loans.returned(self._lent)
             finally:
                 claim.release()
                 if watch is not None:
@@ -184,6 +233,5 @@ class Instances:
         self._guarded.clear()
         vars(self).pop("view", None)
         with ExitStack() as closing:  # one broken env must not keep the others open
-            is_copy = self._lent is not None and all(env is not self._lent for env in built)
-            for env in built if is_copy or not self.is_borrowed else ():
+            for env in built if self._is_copy or not self.is_borrowed else ():
                 closing.callback(stacks.close, env)

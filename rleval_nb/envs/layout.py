@@ -9,10 +9,10 @@ from typing import Any
 import gymnasium as gym
 from torchrl import envs as rl
 
-from rleval_nb.adapters import stacks
+from rleval_nb.adapters import sb3, stacks
 from rleval_nb.adapters.references import is_library
 from rleval_nb.adapters.stacks import key_pairs, keys_of
-from rleval_nb.envs import games, recorders
+from rleval_nb.envs import games, recorders, vec_wrappers
 from rleval_nb.normalizers.registry import kind_of
 from rleval_nb.records import Key, is_reward
 
@@ -94,7 +94,7 @@ def _name(target: object) -> str:
 
 def _passes_rewards(target: Any) -> bool:
     if not isinstance(target, rl.Transform):
-        return games.passes_rewards(target)
+        return isinstance(target, sb3.VecEnvWrapper) or games.passes_rewards(target)
     if (kind := kind_of(target)) and kind.is_running and kind.can_substitute(target):
         return True
     writes = any(map(is_reward, keys_of(target.out_keys))) and not isinstance(target, rl.DTypeCastTransform)
@@ -110,6 +110,8 @@ def _describe_layer(layer: stacks.Layer) -> LayerInfo:
         in_keys, out_keys = (tuple(pair[side] for pair in kind.keys(target)) for side in (0, 1))
         role = "running" if kind.is_running else "other"
         return info(role=role, in_keys=in_keys, out_keys=out_keys, substitutable=kind.can_substitute(target))
+    if isinstance(target, sb3.VecEnvWrapper):
+        return info(role="other", moves=vec_wrappers.moves_of(target))
     if not isinstance(target, rl.Transform):
         keys = ("reward",) if isinstance(target, _GYM_REWARD_WRAPPERS) else ()
         return info(role="other", in_keys=keys, out_keys=keys, cap=vars(target).get("_max_episode_steps"))

@@ -2,6 +2,7 @@
 
 from rleval_nb.envs.base import EnvBatch, Unsupported
 from rleval_nb.envs.gym_copies import GymCopies
+from rleval_nb.envs.gym_spaces import GymSpaces
 from rleval_nb.envs.gym_vector import GymVector
 from rleval_nb.envs.instances import Instances
 from rleval_nb.envs.torchrl_batched import TorchRLBatched
@@ -9,7 +10,7 @@ from rleval_nb.envs.torchrl_copies import TorchRLCopies
 from rleval_nb.envs.torchrl_stateless import TorchRLStateless
 from rleval_nb.errors import EvaluationError
 
-KINDS: list[type[EnvBatch]] = [GymVector, GymCopies, TorchRLBatched, TorchRLStateless, TorchRLCopies]
+KINDS: list[type[EnvBatch]] = [GymSpaces, GymVector, GymCopies, TorchRLBatched, TorchRLStateless, TorchRLCopies]
 
 
 def is_env(env: object) -> bool:
@@ -21,7 +22,7 @@ def open_batch(instances: Instances) -> tuple[EnvBatch, str | None]:
     reason = None
     for kind in KINDS:
         try:
-            if kind.accepts(instances.first):
+            if kind.suits(instances):
                 return kind(instances), reason
         except Unsupported as unsupported:
             reason = reason or str(unsupported)

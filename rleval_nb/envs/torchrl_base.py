@@ -6,7 +6,7 @@ from functools import partial
 import gymnasium as gym
 import numpy as np
 from tensordict import LazyStackedTensorDict, TensorDictBase
-from torchrl.envs import EnvBase, VecGymEnvTransform
+from torchrl.envs import EnvBase, PettingZooWrapper, VecGymEnvTransform
 
 from rleval_nb.adapters import stacks
 from rleval_nb.adapters.draws import unredirected
@@ -55,6 +55,8 @@ def seed_rows(env: EnvBase, draws: Draws | None, seeds: Sequence[int]) -> None:
     if stack.gym_env is not None:
         each = isinstance(stack.core, gym.vector.VectorEnv) and stack.is_container
         infos.seed_and_watch(stack.gym_env, list(seeds) if each else seeds[0])
+    elif isinstance(stack.base, PettingZooWrapper):
+        infos.seed_next_reset(stack.base, seeds[0])
     elif stack.is_container:
         size = len(seeds) // stacks.count_workers(stack)
         shares = [seeds[start : start + size] for start in range(0, len(seeds), size)]

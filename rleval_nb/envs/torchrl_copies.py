@@ -15,6 +15,8 @@ from rleval_nb.envs.torchrl_base import TorchRLBatch, stack_rows
 
 
 class TorchRLCopies(TorchRLBatch):
+    skips_finished_rows = True
+
     @staticmethod
     def accepts(env: object) -> bool:
         return isinstance(env, stacks.ENV_TYPES)

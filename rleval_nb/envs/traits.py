@@ -16,13 +16,13 @@ import numpy as np
 import torch
 from torchrl import envs as rl
 
-from rleval_nb.adapters import pipes, source, stacks, weights
+from rleval_nb.adapters import pipes, sb3, source, stacks, weights
 from rleval_nb.adapters.fingerprints import GENERATORS, fingerprint, fingerprints
 from rleval_nb.adapters.outside import attributes_by_method
 from rleval_nb.adapters.references import is_library, used_by
 from rleval_nb.adapters.source import ANY_KEY
 from rleval_nb.adapters.torch_internals import as_array
-from rleval_nb.envs import recorders
+from rleval_nb.envs import recorders, vec_wrappers
 from rleval_nb.normalizers.registry import kind_of
 from rleval_nb.records import Key, key_parts
 
@@ -152,11 +152,21 @@ def _of_wrapper(wrapper: Any) -> dict[str, Any]:
     return {"writes": frozenset([ANY_KEY] if sees else []), "changes_actions": acts, "is_opaque": found is None}
 
 
+def _of_vec_wrapper(layer: stacks.Layer) -> Traits | None:
+    if not vec_wrappers.moves_of(layer.target):
+        return None
+    ((name, arguments),) = vec_wrappers.recipe_of([layer.target])
+    settings = {key: found for key, value in arguments.items() if (found := _setting(value))}
+    return Traits(name, layer.model_id, writes=frozenset([ANY_KEY]), settings=settings)
+
+
 def _of_layer(layer: stacks.Layer) -> Traits | None:
     target, name = layer.target, type(layer.target).__name__
     if (kind := kind_of(target)) and (pairs := kind.keys(target)):
         reads, writes = (frozenset(pair[side] for pair in pairs) - _NO_INPUTS for side in (0, 1))
         return Traits("a normaliser", layer.model_id, reads, writes, is_normalizer=True)
+    if isinstance(target, sb3.VecEnvWrapper):
+        return _of_vec_wrapper(layer)
     if (
         is_library(type(target)) and (name in _NEUTRAL or recorders.has_dump(target))
     ) or recorders.is_recording_wrapper(target):

@@ -1,6 +1,7 @@
 """Gymnasium's normalisers keep a plain running mean and variance, which they replace together."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -12,6 +13,21 @@ from rleval_nb.records import Key
 Wrapper = gym.wrappers.NormalizeObservation | gym.wrappers.NormalizeReward  # or their twins for vector envs
 
 _PRIOR_COUNT = 1e-4  # of the made-up samples, with mean 0 and variance 1, that the moments begin with
+
+
+def read_moments(moments: Any) -> Raw:
+    mean, var, count = moments.mean, moments.var, moments.count
+    return {"mean": np.array(mean), "var": np.array(var), "count": np.array(count)}
+
+
+def write_moments(moments: Any, raw: Raw) -> None:
+    moments.mean, moments.var, moments.count = raw["mean"].copy(), raw["var"].copy(), float(raw["count"])
+
+
+def spread_without_prior(raw: Raw) -> np.ndarray:
+    prior = _PRIOR_COUNT / max(float(raw["count"]), 1) * (1 + raw["mean"].astype(float) ** 2)
+    variance = raw["var"] - prior
+    return np.asarray(np.sqrt(np.where(variance > 0.05 * prior, variance, 0)))
 
 
 class _WrapperKind(NormalizerKind[Wrapper]):
@@ -31,16 +47,13 @@ class _WrapperKind(NormalizerKind[Wrapper]):
         target.update_running_mean = False
 
     def read(self, target: Wrapper) -> dict[Key, Raw]:
-        moments = getattr(target, self.attribute)
-        mean, var, count = moments.mean, moments.var, moments.count
-        return {self.key: {"mean": np.array(mean), "var": np.array(var), "count": np.array(count)}}
+        return {self.key: read_moments(getattr(target, self.attribute))}
 
     def from_state(self, state: Mapping[str, object], key: Key) -> Raw | None:
         return picked(state, {field: field for field in ("mean", "var", "count")})
 
     def write(self, target: Wrapper, raws: Mapping[Key, Raw], config: Config) -> None:
-        raw, moments = raws[self.key], gym.wrappers.utils.RunningMeanStd()
-        moments.mean, moments.var, moments.count = raw["mean"].copy(), raw["var"].copy(), float(raw["count"])
+        write_moments(moments := gym.wrappers.utils.RunningMeanStd(), raws[self.key])
         setattr(target, self.attribute, moments)
         target.epsilon = config["eps"]
 
@@ -65,9 +78,7 @@ class NormalizeObservationKind(_WrapperKind):
         return Affine(raw["mean"], np.asarray(np.sqrt(raw["var"] + config["eps"])))
 
     def data_scale(self, raw: Raw, config: Config) -> np.ndarray | None:
-        prior = _PRIOR_COUNT / max(float(raw["count"]), 1) * (1 + raw["mean"].astype(float) ** 2)
-        variance = raw["var"] - prior
-        return np.asarray(np.sqrt(np.where(variance > 0.05 * prior, variance, 0)))
+        return spread_without_prior(raw)
 
     def run(self, target: Wrapper, values: Mapping[Key, np.ndarray]) -> dict[Key, np.ndarray]:
         normalise = getattr(target, "observation" if isinstance(target, gym.Env) else "observations")

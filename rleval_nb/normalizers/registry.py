@@ -5,6 +5,7 @@ from typing import Any
 from rleval_nb.normalizers.base import NormalizerKind
 from rleval_nb.normalizers.gym_wrappers import NormalizeObservationKind, NormalizeRewardKind
 from rleval_nb.normalizers.observation_norm import ObservationNormKind
+from rleval_nb.normalizers.vec_normalize import VecNormalizeKind
 from rleval_nb.normalizers.vecnorm import VecNormKind
 from rleval_nb.normalizers.vecnorm_v2 import VecNormV2Kind
 
@@ -14,6 +15,7 @@ KINDS: list[NormalizerKind[Any]] = [
     ObservationNormKind(),
     NormalizeObservationKind(),
     NormalizeRewardKind(),
+    VecNormalizeKind(),
 ]
 
 

@@ -125,8 +125,8 @@ class TrainingStatistics:
     def __init__(self, train_env: object) -> None:
         if not isinstance(train_env, (*stacks.ENV_TYPES, Collector, MultiCollector)):
             raise TypeError(
-                f"train_env must be a TorchRL or Gymnasium env, a Collector or a multi-process collector, not "
-                f"a {type(train_env).__name__}. For anything else, pass the normalisers with each request: "
+                f"train_env must be a TorchRL or Gymnasium env, a VecEnv, a Collector or a multi-process collector, "
+                f"not a {type(train_env).__name__}. For anything else, pass the normalisers with each request: "
                 "weights_dict={'env.transform[0]': normaliser}."
             )
         self._source = train_env

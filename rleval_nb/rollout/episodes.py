@@ -1,7 +1,7 @@
 """The episode loop, which every kind of agent and env and every back end shares."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import compress, count
 from typing import Protocol
 
@@ -16,7 +16,7 @@ from rleval_nb.envs.batch import Batch, Step
 from rleval_nb.envs.games import Account
 from rleval_nb.errors import EvaluationError, message_of
 from rleval_nb.records import SUCCESS_FIELDS, Key, key_label, key_parts
-from rleval_nb.rollout.rules import SILENT, SUCCESS, UNMEASURED, NotFinite, Rules
+from rleval_nb.rollout.rules import SILENT, SUCCESS, UNMEASURED, NotFinite, Rules, final_flags
 
 _MAX_SEED = 2**63
 
@@ -30,6 +30,7 @@ class Episode:
     unmeasured: tuple[str, ...] = ()  # the success fields of the record that the env left open
     account: Account | None = None
     is_recorded: bool = False  # whether a recorder's figure has replaced the sum
+    final_info: Mapping[str, bool] = field(default_factory=dict)  # the flags that the agent's kind reports
 
     @property
     def total(self) -> float:
@@ -88,14 +89,13 @@ class EnvironmentLoop:
     keeps_accounts: bool
 
     def _act(self, batch: Batch, live: np.ndarray) -> None:
+        self.agent.waiting = live if self.envs.skips_finished_rows else np.ones_like(live)
         try:
             self.agent.act(batch, self.envs.infos)
         except EvaluationError:
             raise
         except Exception as error:
-            given = f"It was given {self.agent.input_form} with a batch of {len(live)} episodes."
-            alone = " If it cannot treat them independently, pass num_envs=1." if len(live) > 1 else ""
-            raise EvaluationError(f"The policy raised {message_of(error)}\n{given}{alone}") from error
+            raise EvaluationError(f"The policy raised {message_of(error)}\n{self.agent.advice(len(live))}") from error
         self.rules.check_actions(batch, live)
 
     def play(self, first: int, live: np.ndarray) -> Iterator[Episode]:
@@ -153,6 +153,7 @@ class EnvironmentLoop:
                             unmeasured=tuple(compress(SUCCESS_FIELDS, (each == UNMEASURED for each in verdicts))),
                             account=account,
                             is_recorded=figure is not None,
+                            final_info=final_flags(envs.infos()[row], agent.final_info) if agent.final_info else {},
                         )
                 for observer in observers:
                     observer.on_observation(batch, live)

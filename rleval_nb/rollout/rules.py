@@ -1,7 +1,7 @@
 """The rules for rewards, done flags, success and finiteness, which hold for every kind of env and agent."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -83,6 +83,12 @@ def _verdict(flag: Any) -> int:
     if flag is None or isinstance(flag, bool | int):
         return UNMEASURED if flag is None else SUCCESS if flag else FAILURE
     return int(_verdicts(np.array([as_array(flag)], float))[0])
+
+
+def final_flags(info: Mapping[str, object], names: Iterable[str]) -> dict[str, bool]:
+    """Those that an episode's last info measures."""
+    verdicts = {name: _verdict(info[name]) for name in names if name in info}
+    return {name: verdict == SUCCESS for name, verdict in verdicts.items() if verdict != UNMEASURED}
 
 
 class Rules:

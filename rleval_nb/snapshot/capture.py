@@ -3,26 +3,26 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from tensordict import TensorDictBase
 from torch import nn
 
 from rleval_nb.adapters import stacks
-from rleval_nb.adapters.outside import outside_state
+from rleval_nb.adapters.copies import parts_of
 from rleval_nb.adapters.torch_internals import uncompiled
 from rleval_nb.adapters.weights import Weights, completed, copy_weights
 from rleval_nb.agents import registry as agents
-from rleval_nb.envs.traits import TrainingLayers, Traits
+from rleval_nb.agents.acting import Acting
 from rleval_nb.errors import EvaluationError
-from rleval_nb.normalizers.statistics import TrainingStatistics
 from rleval_nb.records import Finding
 from rleval_nb.snapshot.contents import Contents
 from rleval_nb.snapshot.entries import Entry, LastEntries, capture_entry, with_entries
 from rleval_nb.snapshot.rewinds import Rewinds
 from rleval_nb.snapshot.snapshot import Snapshot
+from rleval_nb.snapshot.training import Training
 
-WeightsLike: TypeAlias = nn.Module | TensorDictBase | Mapping[str, object] | Snapshot
+WeightsLike: TypeAlias = object  # a policy, a TensorDict, a state dict or a Snapshot
 _WEIGHT_TYPES = (nn.Module, TensorDictBase, Mapping, Snapshot, *stacks.ENV_TYPES)
 
 
@@ -34,11 +34,15 @@ class Given:
     others: Mapping[str, object] = field(default_factory=dict)
 
     @classmethod
-    def from_arguments(cls, weights: object, weights_dict: Mapping[str, object] | None) -> "Given":
+    def from_arguments(
+        cls, weights: object, weights_dict: Mapping[str, object] | None, acting: Acting | None
+    ) -> "Given":
         if weights_dict is not None and not isinstance(weights_dict, Mapping):
             raise TypeError("weights_dict must map model ids, such as 'policy' or 'env.transform[0]', to weights.")
         others = dict(weights_dict or {})
         policy = uncompiled(others.pop("policy", weights))
+        if acting is not None and not isinstance(policy, Snapshot | None):
+            policy = acting.given(policy)
         for name, value in {"weights": policy, **others}.items():
             is_policy = name == "weights" and (value is None or agents.has_state(value))
             if not is_policy and not isinstance(value, _WEIGHT_TYPES):
@@ -62,28 +66,39 @@ class Sources:
     def __init__(self, policy: object, train_env: object) -> None:
         self._code = uncompiled(policy)
         self.policy = self._code if agents.has_state(policy) else None
-        self._from_factory = policy is None
-        self.training = None if train_env is None else TrainingStatistics(train_env)
-        self._layers = self.training and TrainingLayers(self.training.env)
-        self._training_layers()  # while any workers can still be asked
+        self._from_factory, self._train_env = policy is None, train_env
+        self._training: Training | None = None
+        self._training_for(None)
         self.step: int | None = None
         self.rewinds = Rewinds()
         self.last_entries = LastEntries()
         self._last_policy: object = None  # a live one, Weights or a Snapshot
 
-    def is_training_env(self, env: object) -> bool:
-        return self.training is not None and self.training.is_part_of(env)
+    def given(self, weights: object, weights_dict: Mapping[str, object] | None) -> Given:
+        return Given.from_arguments(weights, weights_dict, self._code if isinstance(self._code, Acting) else None)
 
-    def _training_layers(self) -> tuple[Traits, ...] | None:
-        """None where they cannot be read, which costs only the check that compares them."""
-        with suppress(Exception):
-            return self._layers.read(not self.training.collects_alone) if self._layers and self.training else None
-        return None
+    def follows(self, model: Any) -> bool:
+        """Whether training this Stable-Baselines3 model changes what a snapshot holds."""
+        own = self.policy.state if isinstance(self.policy, Acting) else self.policy
+        held = {id(each) for each in parts_of(own)}
+        return any(id(each) in held for each in model.policy.parameters())
+
+    def _training_for(self, policy: object) -> Training | None:
+        """A model that is given has an env of its own, and the evaluator's may have got another."""
+        sources = (self._train_env, *map(agents.training_env, (policy, self.policy)))
+        if (source := next((each for each in sources if each is not None), None)) is None:
+            return None
+        if self._training is None or self._training.source is not source:
+            self._training = Training(source)
+        return self._training
+
+    def is_training_env(self, env: object) -> bool:
+        return self._training is not None and self._training.statistics.is_part_of(env)
 
     def _outside(self, given: Given, weights: Weights | None) -> dict[str, int]:
         code = self._live(given) if self._from_factory else self._code
         with suppress(Exception):
-            return outside_state(code, weights)
+            return kind.outside(code, weights) if (kind := agents.kind_of(code)) else {}
         return {}
 
     def step_for(self, given: Given) -> int | None:
@@ -106,10 +121,11 @@ class Sources:
         """Whether no other thread can capture ``given`` whole. Only a module's updates can be watched."""
         if not isinstance(self._live(given), nn.Module | None):
             return True
-        return self.training is not None and self.training.needs_training_thread
+        return self._training is not None and self._training.statistics.needs_training_thread
 
     def _policy_weights(self, source: object) -> tuple[str, Weights | None, list[Finding]]:
-        label = "policy" if source is None or source is self.policy else "weights"
+        is_own = isinstance(source, Acting) and source.state is getattr(self.policy, "state", None)
+        label = "policy" if source is None or source is self.policy or is_own else "weights"
         if source is None:
             source = self._last_policy if self._from_factory else self.policy
             label = "the weights given last" if self._from_factory else label
@@ -142,14 +158,13 @@ class Sources:
             return Snapshot(with_entries(self._contents_of(given.policy), others), step)
         label, weights, findings = self._policy_weights(given.policy)
         contents = Contents(weights, sources={"weights": label})
-        if self.training is not None:
-            reading, sources = self.training.read(), {"weights": label, "statistics": "train_env"}
-            contents = Contents(weights, tuple(reading.statistics), sources=sources, unreached=reading.unreached)
+        if (training := self._training_for(self._live(given))) is not None:
+            contents = training.added_to(contents)
         elif stale:
             text = f"{sorted(stale)} kept the values of an earlier request. Pass them each time, or pass train_env=."
             findings.append(Finding("stale-weights-dict", text))
             others = stale | others
-        contents = replace(contents, training_layers=self._training_layers(), outside=self._outside(given, weights))
+        contents = replace(contents, outside=self._outside(given, weights))
         return Snapshot(with_entries(replace(contents, findings=tuple(findings)), others), step)
 
     def remember(self, given: Given) -> None:

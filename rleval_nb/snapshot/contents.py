@@ -6,8 +6,10 @@ from dataclasses import dataclass, field, replace
 import torch
 from tensordict import TensorDictBase
 
+from rleval_nb.adapters.states import State
 from rleval_nb.adapters.weights import Weights
 from rleval_nb.envs.traits import Traits
+from rleval_nb.envs.vec_wrappers import Recipe
 from rleval_nb.normalizers.statistics import Statistics
 from rleval_nb.records import Finding, Normalizer
 
@@ -27,6 +29,7 @@ class Contents:
     states: Mapping[str, Weights] = field(default_factory=dict)  # other entries of weights_dict
     sources: Mapping[str, str] = field(default_factory=dict)
     unreached: str | None = None
+    vec_wrappers: Recipe = ()  # training's, for the evaluation env to get too
     findings: tuple[Finding, ...] = ()
     normalizers: tuple[Normalizer, ...] = ()  # those of its result that are too large for the run's records
     # For checks. No file holds these two.
@@ -39,7 +42,7 @@ class Contents:
         states = filter(None, (self.policy, *self.states.values()))
         return _size(
             [
-                [vars(each) for each in states],
+                [each if isinstance(each, State) else vars(each) for each in states],
                 [each.raw for each in self.statistics],
                 [vars(each) for each in self.normalizers],
             ]

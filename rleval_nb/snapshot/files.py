@@ -15,14 +15,17 @@ import safetensors.torch
 import torch
 from tensordict import TensorDict, TensorDictBase
 
-from rleval_nb.adapters.weights import Weights
-from rleval_nb.errors import EvaluationError, StoreError, message_of, warn_caller
+from rleval_nb.adapters.states import State
+from rleval_nb.adapters.weights import Weights, join
+from rleval_nb.errors import EvaluationError, StoreError, listed, message_of, warn_caller
 from rleval_nb.normalizers.statistics import Statistics
 from rleval_nb.records import Finding, Normalizer
 from rleval_nb.snapshot.contents import Contents
 
 _METADATA = "rleval_nb"
 _CHECKSUM = "rleval_nb_checksum"
+_MAX_STRUCTURE = 64_000_000  # characters. safetensors reads a header of 100 MB, in which quotes are escaped
+_TABLE = 64  # like arrays in a dict, from which they are stored as one
 
 _Tensors = Mapping[str, torch.Tensor]
 
@@ -50,6 +53,7 @@ class _Encoder:
     def __init__(self) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
         self.left_out: list[str] = []
+        self._storages: set[int] = set()
 
     def _store(self, tensor: torch.Tensor, name: str) -> str:
         is_dense = tensor.layout == torch.strided and not tensor.is_nested
@@ -57,21 +61,34 @@ class _Encoder:
             raise TypeError(f"{tensor.dtype if is_dense else tensor.layout} tensor, '{name}'")
         while name in self.tensors:
             name += "'"
-        self.tensors[name] = tensor.resolve_conj().resolve_neg().contiguous()
+        tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+        self.tensors[name] = (
+            tensor.clone() if (storage := tensor.untyped_storage().data_ptr()) in self._storages else tensor
+        )
+        self._storages.add(storage)
         return name
+
+    def _dict(self, value: dict[Any, Any], name: str) -> object:
+        forms = {(each.shape, each.dtype) if type(each) is np.ndarray else None for each in value.values()}
+        if len(value) >= _TABLE and len(forms) == 1 and None not in forms:
+            return {"table": [self.value(list(value), name), self.value(np.array(list(value.values())), name)]}
+        return {"dict": [[self.value(k, name), self.value(v, f"{name}/{k}")] for k, v in value.items()]}
 
     def value(self, value: Any, name: str) -> object:
         if value is None or type(value) in (bool, int, float, str):
             return value
         if isinstance(value, torch.Tensor):
             return {"tensor": self._store(value, name)}
-        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
-            tag = "array" if isinstance(value, np.ndarray) else "number"
-            return {tag: self._store(torch.from_numpy(np.array(value)), name)}
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+            return {"array": self._store(torch.from_numpy(np.array(value, value.dtype.name)), name)}
+        if isinstance(value, np.generic) and type(value.item()) in (bool, int, float):
+            return {"scalar": [value.dtype.name, value.item()]}
+        if type(value) is bytes:
+            return {"bytes": value.hex()}
         if isinstance(value, TensorDictBase):
             return {"tensordict": [self.value(value.to_dict(), name), list(value.batch_size)]}
         if isinstance(value, dict):
-            return {"dict": [[self.value(k, name), self.value(v, f"{name}/{k}")] for k, v in value.items()]}
+            return self._dict(value, name)
         if type(value) in (list, tuple):
             return {type(value).__name__: [self.value(item, f"{name}/{i}") for i, item in enumerate(value)]}
         raise TypeError(type(value).__name__)
@@ -90,7 +107,13 @@ class _Encoder:
             "tensors": self.value(weights.tensors, model_id),
             "attributes": self.value(weights.attributes, f"{model_id}/attributes"),
             "extra_state": extra_state,
+            **({"unstored": list(weights.unstored)} if isinstance(weights, State) else {}),
         }
+
+
+def _unstored(contents: Contents) -> str:
+    names = contents.policy.unstored if isinstance(contents.policy, State) else ()
+    return listed([join("policy", name) for name in names])
 
 
 class Encoded:
@@ -107,6 +130,7 @@ class Encoded:
                 "normalizers": [encoder.record(each, f"{each.model_id}/applied") for each in contents.normalizers],
                 "sources": dict(contents.sources),
                 "unreached": contents.unreached,
+                "vec_wrappers": contents.vec_wrappers,
                 "findings": [{"text": str(finding), "quiet": finding.is_note} for finding in contents.findings],
                 "left_out": encoder.left_out,
             }
@@ -114,9 +138,14 @@ class Encoded:
             cure = "Keep it dense and in a common dtype, or rebuild it in the policy's forward."
             raise EvaluationError(f"The snapshot has a {error}, which safetensors cannot hold. {cure}") from None
         self._structure, self._tensors = json.dumps(structure), encoder.tensors
+        if len(self._structure) > _MAX_STRUCTURE:
+            raise EvaluationError("The snapshot has too many separate values for safetensors. Keep them in an array.")
         text = f"The extra state of {', '.join(encoder.left_out)} is neither tensors nor JSON, so it stays in memory "
         text += "and the stored snapshot lacks it."
         self.omission = Finding("unstored-state", text) if encoder.left_out else None
+        if not self.omission and (names := _unstored(contents)):
+            text = f"The policy has state that is not arrays, tensors or JSON, in {names}. It stays in memory, "
+            self.omission = Finding("unstored-state", f"{text}and the stored snapshot lacks it.", is_note=True)
 
     def write(self, path: Path) -> None:
         metadata = {_METADATA: self._structure, _CHECKSUM: _checksum(self._structure, self._tensors)}
@@ -133,6 +162,13 @@ def _decode(value: Any, tensor_at: Callable[[str], torch.Tensor]) -> Any:
     if tag in ("tensor", "array", "number"):
         tensor = tensor_at(content)
         return tensor if tag == "tensor" else tensor.numpy() if tag == "array" else tensor.numpy()[()]
+    if tag == "scalar":
+        return np.dtype(content[0]).type(content[1])
+    if tag == "bytes":
+        return bytes.fromhex(content)
+    if tag == "table":
+        keys, rows = (_decode(each, tensor_at) for each in content)
+        return {key: rows[index, ...] for index, key in enumerate(keys)}
     if tag == "tensordict":
         return TensorDict(_decode(content[0], tensor_at), batch_size=content[1])
     if tag == "dict":
@@ -143,6 +179,8 @@ def _decode(value: Any, tensor_at: Callable[[str], torch.Tensor]) -> Any:
 def _decode_weights(structure: dict[str, Any], tensor_at: Callable[[str], torch.Tensor]) -> Weights:
     extra_state = {name: _decode(state, tensor_at) for name, state in structure["extra_state"].items()}
     tensors, attributes = (_decode(structure[part], tensor_at) for part in ("tensors", "attributes"))
+    if "unstored" in structure:
+        return State(tensors, extra_state, attributes, unstored=dict.fromkeys(structure["unstored"]))
     return Weights(tensors, extra_state, attributes)
 
 
@@ -179,10 +217,11 @@ def read(path: Path, mute: Set[str] = frozenset()) -> tuple[Contents, int | None
             states={key: _decode_weights(state, tensor_at) for key, state in structure["states"].items()},
             sources=structure["sources"],
             unreached=structure.get("unreached"),
+            vec_wrappers=tuple((name, dict(arguments)) for name, arguments in structure.get("vec_wrappers", ())),
             findings=tuple(Finding.parse(each["text"], each["quiet"]) for each in structure["findings"]),
             normalizers=_normalizers(structure, tensor_at),
         )
-        step, left_out = structure["step"], ", ".join(structure["left_out"])
+        step, left_out = structure["step"], ", ".join(filter(None, [*structure["left_out"], _unstored(contents)]))
     if left_out and "unstored-state" not in mute:
         text = f"This stored snapshot lacks the extra state of {left_out}."
         warn_caller(str(Finding("unstored-state", text)), UserWarning)

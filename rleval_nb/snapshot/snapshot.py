@@ -7,9 +7,10 @@ from typing import cast
 from torch import nn
 
 from rleval_nb.adapters import stacks
+from rleval_nb.adapters.states import State
 from rleval_nb.adapters.torch_internals import uncompiled
-from rleval_nb.adapters.weights import check_fit
-from rleval_nb.agents.registry import kind_of
+from rleval_nb.agents.function import FunctionAgent
+from rleval_nb.agents.registry import kind_of, training_env
 from rleval_nb.errors import EvaluationError, warn_caller
 from rleval_nb.normalizers.freezing import write_env
 from rleval_nb.normalizers.matching import match_statistics
@@ -35,20 +36,22 @@ class Snapshot:
         """Restores the weights and the statistics together.
 
         Args:
-            policy: One with the structure of the policy that was evaluated.
-            env: The env or collector whose normalisers get the statistics. Leaving it out warns, if there are any.
+            policy: One with the structure of the policy that was evaluated. It is changed in place.
+            env: The env or collector whose normalisers get the statistics. For a Stable-Baselines3 model, the default
+                is its own. Without one there is a warning, if there are any statistics.
             freeze: Whether they are left frozen, as in evaluation. To train on from here, pass False.
 
         Raises:
             EvaluationError: The weights do not fit ``policy``, or the statistics do not fit ``env``.
         """
         contents, weights, policy = self._contents, self._contents.policy, uncompiled(policy)
-        if (kind := kind_of(policy)) is None and weights is not None:
-            raise TypeError(f"policy must be a module, not a {type(policy).__name__}.")
-        if isinstance(policy, nn.Module) and weights is not None:
-            check_fit(weights, policy)
+        if (kind := FunctionAgent if isinstance(weights, State) else kind_of(policy)) is None and weights is not None:
+            raise TypeError(f"policy must be a module or a model, not a {type(policy).__name__}.")
+        if kind is not None and weights is not None:
+            kind.check_fit(weights, policy)
         elif isinstance(policy, nn.Module) and list(policy.parameters()):
             raise EvaluationError("This snapshot has no weights: policy_factory's own were evaluated. Call it again.")
+        env = training_env(policy) if env is None else env
         if env is not None:
             env = TrainingStatistics(env).env
             stacks.start_workers(stacks.unwrap(env))

@@ -24,6 +24,7 @@ def build_setup(
 ) -> tuple[Setup, list[Finding]]:
     draws, findings, shared = instances.draws, list[Finding](), references.reachable(config.policy_factory)
     held = [] if instances.is_borrowed else references.reachable(config.env)
+    instances.wants_gymnasium = config.agent is not None and config.agent.takes_gymnasium
     with instances.logs.guarding():  # a batched env builds its own only now
         layout, view = describe(instances.first), instances.view
     instances.may_take_shortcuts = Remedy.REAL_TRANSFORMS not in remedies
@@ -41,10 +42,13 @@ def build_setup(
             kind = agents.kind_of(policy)
     if kind is None:
         raise EvaluationError(f"policy_factory returned a {type(policy).__name__}. Return a module or a callable.")
+    instances.wants_gymnasium = kind.takes_gymnasium
     envs, obstacle = open_batch(instances)
     context = Context(
         env=view,
         specs=envs.specs,
+        has_mask_method=layout.has_mask_method,
+        draws=draws,
         device=config.device,
         success_key=config.success_key,
         from_factory=config.policy_factory is not None,
@@ -52,6 +56,7 @@ def build_setup(
         shared=shared,
     )
     agent = kind(policy, context)
+    envs.provide(agent.extras)
     agent.may_take_shortcuts = Remedy.REAL_POLICY not in remedies
     rewards = plan_rewards(layout, config.reward_keys, envs.specs.rewards, agent.reads)
     instances.metered = rewards.keys if layout.may_change_rewards else None

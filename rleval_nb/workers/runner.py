@@ -103,8 +103,10 @@ class Runner:
                 cleanup.callback(self._instances.release)
                 self._instances.is_cancelled = is_cancelled
                 config = self._config.for_job(job)
-                if self._setup and (self._setup.config.recorded != config.recorded or self._instances.is_stale):
+                is_other = self._setup and (self._setup.config.recorded != config.recorded or self._instances.is_stale)
+                if is_other or self._instances.vec_wrappers != job.contents.vec_wrappers:
                     self.close()
+                self._instances.vec_wrappers = job.contents.vec_wrappers
                 self._setup = self._setup or self._set_up(config)
                 return self._run(self._setup, job, on_episode, cleanup)
         except (EvaluationError, Cancelled, Remedied):
@@ -142,9 +144,8 @@ class Runner:
     def _path(self, setup: Setup) -> dict[str, object]:
         if setup.obstacle is not None:
             return {"path": "general", "path_reason": setup.obstacle}
-        if slow := ", ".join(dict.fromkeys(setup.agent.slow_parts)):
-            return {"path": "fast env", "path_reason": f"part of the policy runs in torch: {slow}"}
-        return {"path": "fast", "path_reason": None}
+        reason = setup.agent.path_reason
+        return {"path": "fast env" if reason else "fast", "path_reason": reason}
 
     def _inspection(self, setup: Setup, job: Job, match: Match) -> Inspection | None:
         if job.replay is not None:

@@ -1,0 +1,208 @@
+"""Any state, with a function that acts on a copy of it. Each episode has a copy of its own, or each round a batch."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from rleval_nb.adapters import copies, draws, references, sb3, states, weights
+from rleval_nb.adapters.fingerprints import GENERATORS
+from rleval_nb.adapters.isolation import Stream
+from rleval_nb.adapters.outside import OWN, outside_state
+from rleval_nb.adapters.states import State
+from rleval_nb.adapters.weights import Weights
+from rleval_nb.agents.acting import Acting
+from rleval_nb.agents.base import Agent, Context
+from rleval_nb.agents.forms import form_for
+from rleval_nb.agents.memory import reseed
+from rleval_nb.agents.torch_base import refuse_nan
+from rleval_nb.envs.batch import CPU, Batch, Infos, as_tensor
+from rleval_nb.errors import EvaluationError, listed
+from rleval_nb.records import Finding
+
+
+class _BatchInfos(list[Any]):
+    """A list with each row's info. A key gives the values of all rows, as a tensor if they are numbers."""
+
+    device = CPU
+
+    def __getitem__(self, index: Any) -> Any:
+        if not isinstance(index, str):
+            return super().__getitem__(index)
+        having: Any = next((info for info in self if index in info), {})  # a finished row's may lack it
+        values = [info.get(index, having[index]) for info in self]
+        is_numbers = all(isinstance(each, int | float | np.ndarray | np.generic) for each in values)
+        return as_tensor(np.array(values), self.device) if is_numbers else values
+
+
+@dataclass
+class _Player:
+    state: Any
+    stream: Stream
+    memory: dict[object, object] = field(default_factory=dict)
+
+
+class FunctionAgent(Agent):
+    takes_gymnasium = True
+    slow_parts = ("act",)
+    sampling_cure = "Name `deterministic` among act's arguments, and return the mode when it is true"
+    memory_cure = "Keep it in act's `memory` argument, which starts empty with each episode"
+
+    @staticmethod
+    def accepts(policy: object) -> bool:
+        return isinstance(policy, Acting)
+
+    @staticmethod
+    def has_state(policy: object) -> bool:
+        return getattr(policy, "state", None) is not None
+
+    @staticmethod
+    def acts_on_rows(policy: Any) -> bool:
+        return not policy.batched
+
+    @staticmethod
+    def training_env(policy: Any) -> object:
+        return model.get_env() if (model := sb3.model_of(policy.state)) else None
+
+    @staticmethod
+    def capture(policy: Acting) -> Weights:
+        return states.parts_by_name(states.copy_or_refuse(policy.state), policy.skeleton)
+
+    @staticmethod
+    def check_fit(given: Any, policy: Any) -> None:
+        if states.restore(given, trial := states.copy_or_refuse(policy)) is not trial:
+            raise EvaluationError(
+                f"The snapshot cannot be written into this {type(policy).__name__}. Pass a policy of the same kind, "
+                "shape and dtype. Numbers in a tuple cannot be changed: pass a list in its place."
+            )
+
+    @staticmethod
+    def load(given: Weights, policy: Any) -> None:
+        if isinstance(given, State):
+            states.restore(given, policy)
+        elif isinstance(policy, nn.Module):
+            weights.load_weights(given, policy)
+        else:
+            cure = "Pass one like it, or a Snapshot of one."
+            raise EvaluationError(f"These weights are a module's, and the policy is a {type(policy).__name__}. {cure}")
+
+    @staticmethod
+    def copy(policy: Any) -> object:
+        return replace(policy, state=states.copy_or_refuse(policy.state))
+
+    @staticmethod
+    def outside(policy: Any, given: Weights | None) -> dict[str, int]:
+        found = outside_state(policy.code)
+        return {name: each for name, each in found.items() if policy.state is None or not name.startswith(OWN)}
+
+    def __init__(self, policy: Acting, context: Context) -> None:
+        super().__init__(policy.code, context)
+        self._acting, self._form = policy, form_for(context.specs)
+        self._players: dict[int, _Player] = {}
+        self._state: Any = None
+        self.plays_rows_apart, self.reads_infos = not policy.batched, "info" in policy.extras
+        self.entry_points = frozenset(getattr(getattr(policy.act, "__code__", None), "co_names", ()))
+
+    @property
+    def path_reason(self) -> str:
+        return "the policy acts through act"
+
+    def advice(self, rows: int) -> str:
+        what = "a tensordict" if self.context.specs.spaces is None else "tensors"
+        if self._acting.batched:
+            return f"act was given {what} with a row for each of {rows} episodes. For one at a time, leave out batched."
+        cure = "For tensors with a row for each episode, pass batched=True."
+        return f"act was given one observation, as the env gave it. {cure}"
+
+    def _unpacked(self, given: Weights | None) -> tuple[Any, list[Finding]]:
+        if (given is None) != (self._acting.state is None):
+            lacks = "The snapshot has no weights" if given is None else "act has no policy to take the weights"
+            raise EvaluationError(f"{lacks}. Score a snapshot with an evaluator like the one that took it.")
+        if given is None:
+            return None, []
+        if isinstance(given, State) and given.whole is not None:
+            return given.whole, []
+        state = copies.copy_state(self._acting.state)
+        if not isinstance(given, State):
+            self.load(given, state)
+            return state, []
+        text = f"The stored snapshot lacks {listed([weights.join('policy', name) for name in given.unstored])}, so the "
+        text += "evaluator's policy kept its own. Keep what training changes in arrays, tensors, numbers and dicts."
+        return states.restore(given, state), [Finding("missing-extra-state", text)] if given.unstored else []
+
+    def _inspect(self, parts: list[Any]) -> Iterator[Finding]:
+        tensors = [each for each in parts if isinstance(each, torch.Tensor)]
+        modules = [each for each in parts if isinstance(each, nn.Module)]
+        for module in (each for each in modules if not any(each in other._modules.values() for other in modules)):
+            refuse_nan(module)
+            draws.drop_own_generators(module)
+        devices = (each.device for each in tensors if not each.is_cpu)
+        self.device = torch.device(self.context.device) if self.context.device else next(devices, CPU)
+        self._dtype = next((t.dtype for t in tensors if isinstance(t, nn.Parameter) and t.is_floating_point()), None)
+        self._sparing = draws.sparing_for(parts) if tensors else nullcontext
+        self._has_generators = any(isinstance(each, GENERATORS) for each in parts)
+        if references.trainable(references.reachable(self._acting.act, self.entry_points | {"forward", "__call__"})):
+            text = "act uses a trainable module that is not in its policy argument, so no snapshot holds it. Pass that "
+            yield Finding("uncaptured-state", f"{text}module as the policy, or in a tuple, and use act's own argument.")
+
+    @contextmanager
+    def playing(self, given: Weights | None, exploration_type: str) -> Iterator[list[Finding]]:
+        try:
+            self._state, findings = self._unpacked(given)
+            if self.context.device is not None:
+                self._state = copies.copy_state(self._state, torch.device(self.context.device))
+            self._is_deterministic = exploration_type != "random"
+            yield [*findings, *self._inspect(copies.parts_of(self._state))]
+        finally:
+            self._state, self._players = None, {}  # holds no snapshot between evaluations
+
+    def start(self, batch: Batch) -> None:
+        self._players = {}
+
+    def _player(self, row: int) -> _Player:
+        if (player := self._players.get(row)) is None:
+            own = self.context.draws
+            player = self._players[row] = _Player(copies.copy_state(self._state), own.stream.for_row(row))
+            with own.using(player.stream):
+                for part in copies.parts_of(player.state) if self._has_generators else ():
+                    if isinstance(part, GENERATORS):
+                        reseed(part)
+        return player
+
+    def _call(self, row: int, observation: object, info: object) -> object:
+        player, acting, own = self._player(row), self._acting, self.context.draws
+        arguments = (observation,) if acting.state is None else (player.state, observation)
+        offered = {"info": info, "deterministic": self._is_deterministic, "memory": player.memory}
+        previous, own.stream = own.stream, player.stream
+        try:
+            with self._sparing():
+                return acting.act(*arguments, **{name: offered[name] for name in acting.extras})
+        finally:
+            own.stream = previous
+
+    def act(self, batch: Batch, infos: Callable[[], Infos]) -> None:
+        found = _BatchInfos(infos() if self.reads_infos else ())
+        if self._acting.batched:
+            found.device = self.device
+            self._form.put_tensors(batch, self._call(0, self._form.tensors(batch, self.device, self._dtype), found))
+            return
+        observations, rows = self._form.rows(batch, self.device), self.waiting.nonzero()[0].tolist()
+        self._form.put_rows(batch, {row: self._call(row, observations[row], found and found[row]) for row in rows})
+
+    def _parts(self) -> State:
+        return states.parts_by_name(self._player(next(iter(self._players), 0)).state)
+
+    def state(self) -> Mapping[str, object]:
+        """Without its tables, which a look-up may add to."""
+        parts = self._parts()
+        return parts.tensors | {
+            name: each for name, each in parts.attributes.items() if name and not isinstance(each, dict)
+        }
+
+    def learnt(self) -> Collection[str]:
+        state = self._player(next(iter(self._players), 0)).state
+        return weights.saved_names(state) if isinstance(state, nn.Module) else self._parts().tensors

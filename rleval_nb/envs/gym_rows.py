@@ -1,0 +1,176 @@
+"""Ways to step raw Gymnasium envs, which give each row's observation as the env gave it."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any, Protocol
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector.utils import concatenate, create_empty_array, iterate
+
+from rleval_nb.adapters import stacks
+from rleval_nb.adapters.isolation import seed_process
+from rleval_nb.adapters.references import is_library
+from rleval_nb.envs import infos
+from rleval_nb.envs.instances import Instances
+from rleval_nb.errors import Cancelled
+
+# The observations, and each row's reward, terminated and truncated.
+RawStep = tuple[Any, Sequence[Any], Sequence[bool], Sequence[bool]]
+
+
+class Rows(Protocol):
+    infos: Sequence[Mapping[str, object]]
+
+    def reset(self, seeds: Sequence[int], live: np.ndarray) -> list[Any]: ...
+    def step(self, actions: Any, live: np.ndarray) -> RawStep: ...
+    def holder(self, row: int) -> tuple[object, int]: ...
+
+
+class LocalRows(Rows):
+    """One env for each live row, alone or from a plain container. A finished one is not stepped again."""
+
+    def __init__(self, instances: Instances, freezes: bool) -> None:
+        """``freezes`` says whether each env has normalisers of its own to run."""
+        self._instances, self._freezes, self._stack = instances, freezes, stacks.unwrap(instances.first)
+        self._raw: dict[int, gym.Env[Any, Any]] = {}
+
+    def _envs_for(self, rows: list[int]) -> list[gym.Env[Any, Any]]:
+        workers = stacks.local_workers(self._stack)
+        envs = [workers[row] for row in rows] if workers else self._instances.take(len(rows), self._freezes)
+        self._raw |= {id(env): stacks.unwrap(env).gym_env for env in envs if id(env) not in self._raw}
+        return [self._raw[id(env)] for env in envs]
+
+    def reset(self, seeds: Sequence[int], live: np.ndarray) -> list[Any]:
+        rows, draws, first = np.flatnonzero(live).tolist(), self._instances.draws, {}
+        self.infos: list[Mapping[str, object]] = [{}] * len(live)
+        self._running, self._holders = [], dict(zip(rows, self._envs_for(rows), strict=True))
+        for row, env in self._holders.items():
+            self._instances.check_cancelled()
+            draws.start_env(seeds[row])
+            # Gymnasium's own envs never seed torch, and watching for that is slow.
+            with nullcontext() if is_library(type(env.unwrapped)) else draws.guarding_seeds():
+                first[row], self.infos[row] = env.reset(seed=seeds[row])
+            self._running.append((row, env.step, draws.stream))
+        self._observations = [first.get(row, first[rows[0]]) for row in range(len(live))]
+        self.infos = [self.infos[row if row in first else rows[0]] for row in range(len(live))]
+        return self._observations
+
+    def step(self, actions: Any, live: np.ndarray) -> RawStep:
+        if len(self._running) != np.count_nonzero(live):
+            self._running = [each for each in self._running if live[each[0]]]
+        observations, infos = self._observations, self.infos
+        draws, is_cancelled = self._instances.draws, self._instances.is_cancelled
+        rewards: list[Any] = [0.0] * len(live)
+        terminated, truncated = [False] * len(live), [False] * len(live)
+        for row, step, draws.stream in self._running:
+            if is_cancelled():
+                raise Cancelled
+            observations[row], rewards[row], terminated[row], truncated[row], infos[row] = step(actions[row])
+        return observations, rewards, terminated, truncated
+
+    def holder(self, row: int) -> tuple[object, int]:
+        return self._holders[row], 0
+
+
+def _reset_worker(env: gym.Env[Any, Any], seed: int | None) -> object:
+    if seed is None:
+        return None
+    seed_process(seed)
+    return env.reset(seed=seed)
+
+
+def _step_worker(env: gym.Env[Any, Any], action: tuple[object] | None) -> object:
+    return None if action is None else env.step(*action)
+
+
+class RemoteRows(Rows):
+    """The same for the workers of a container in other processes, past its own batching and resets."""
+
+    def __init__(self, instances: Instances) -> None:
+        self._env, self._stack = instances.first, stacks.unwrap(instances.first)
+
+    def reset(self, seeds: Sequence[int], live: np.ndarray) -> list[Any]:
+        wanted = [seed if is_live else None for seed, is_live in zip(seeds, live, strict=True)]
+        found: list[Any] = stacks.map_workers(self._stack, _reset_worker, each=wanted)
+        self._observations, self.infos = map(list, zip(*(each or found[live.argmax()] for each in found), strict=True))
+        return self._observations
+
+    def step(self, actions: Any, live: np.ndarray) -> RawStep:
+        wanted = [(actions[row],) if is_live else None for row, is_live in enumerate(live)]
+        found: list[Any] = stacks.map_workers(self._stack, _step_worker, each=wanted)
+        steps = [
+            each or (self._observations[row], 0.0, False, False, self.infos[row]) for row, each in enumerate(found)
+        ]
+        self._observations, rewards, terminated, truncated, self.infos = map(list, zip(*steps, strict=True))
+        return self._observations, rewards, terminated, truncated
+
+    def holder(self, row: int) -> tuple[object, int]:
+        return self._env, row
+
+
+def _show_last_observations(core: gym.vector.VectorEnv) -> None:
+    """An env that resets in the same step gives the next episode's first observation in place of the last."""
+    step, space = core.step, core.single_observation_space
+
+    def showing(actions: np.ndarray) -> tuple[object, ...]:
+        observations, *rest, info = step(actions)
+        if "final_obs" in info:
+            rows = zip(
+                iterate(core.observation_space, observations), info["final_obs"], info["_final_obs"], strict=True
+            )
+            last = [final if has_ended else own for own, final, has_ended in rows]
+            empty: Any = create_empty_array(space, core.num_envs)
+            observations = concatenate(space, last, empty)
+        return observations, *rest, info
+
+    stacks.override(core, "step", showing)
+
+
+class WholeVector:
+    """A vector env that has to be stepped whole. Finished rows run on, and are ignored."""
+
+    def __init__(self, instances: Instances) -> None:
+        self._stack = stacks.unwrap(instances.first)
+        self.env = self._stack.gym_env
+
+    def reset(self, seeds: Sequence[int]) -> Any:
+        if stacks.attached(self._stack.core, "_rleval_shows_last")[1]:
+            _show_last_observations(self._stack.core)
+        observations, self._info = self.env.reset(seed=list(seeds) if self._stack.is_container else seeds[0])
+        return observations
+
+    def step(self, actions: object) -> RawStep:
+        stepped = self.env.step(actions)
+        outcome, self._info, done = stepped[:4], stepped[4], np.logical_or(*stepped[2:4])
+        if done.any() and self.env.metadata.get("autoreset_mode") == gym.vector.AutoresetMode.DISABLED:
+            outcome = copy.deepcopy(outcome)  # the reset may write to these arrays
+            self.env.reset(options={"reset_mask": done})
+        return outcome
+
+    def infos(self) -> Sequence[Mapping[str, object]]:
+        return infos.split(self._info, self.env.num_envs)
+
+
+class VectorRows(Rows):
+    """A WholeVector, with its observations and actions by row."""
+
+    def __init__(self, instances: Instances) -> None:
+        self._first, self._vector = instances.first, WholeVector(instances)
+
+    def _by_row(self, observations: object) -> list[Any]:
+        self.infos = self._vector.infos()
+        return list(iterate(self._vector.env.observation_space, observations))
+
+    def reset(self, seeds: Sequence[int], live: np.ndarray) -> list[Any]:
+        return self._by_row(self._vector.reset(seeds))
+
+    def step(self, actions: Any, live: np.ndarray) -> RawStep:
+        space = self._vector.env.single_action_space
+        empty: Any = create_empty_array(space, len(live))
+        observations, rewards, terminated, truncated = self._vector.step(concatenate(space, actions, empty))
+        return self._by_row(observations), rewards, terminated, truncated
+
+    def holder(self, row: int) -> tuple[object, int]:
+        return self._first, row

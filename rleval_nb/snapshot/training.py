@@ -1,0 +1,36 @@
+"""What a snapshot reads from the training env."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from rleval_nb.envs import vec_wrappers
+from rleval_nb.envs.traits import TrainingLayers, Traits
+from rleval_nb.normalizers.statistics import TrainingStatistics
+from rleval_nb.snapshot.contents import Contents
+
+
+class Training:
+    """Raises EvaluationError for an env whose wrappers cannot be followed."""
+
+    def __init__(self, train_env: object) -> None:
+        self.source, self.statistics = train_env, TrainingStatistics(train_env)
+        self._vec_wrappers = vec_wrappers.wrappers_of(self.statistics.env, "Training")
+        self._layers = TrainingLayers(self.statistics.env)
+        self._read_layers()  # while any workers can still be asked
+
+    def _read_layers(self) -> tuple[Traits, ...] | None:
+        """None where they cannot be read, which costs only the check that compares them."""
+        with suppress(Exception):
+            return self._layers.read(not self.statistics.collects_alone)
+        return None
+
+    def added_to(self, contents: Contents) -> Contents:
+        reading = self.statistics.read()
+        return replace(
+            contents,
+            statistics=tuple(reading.statistics),
+            sources={**contents.sources, "statistics": "train_env"},
+            unreached=reading.unreached,
+            vec_wrappers=vec_wrappers.recipe_of(self._vec_wrappers),
+            training_layers=self._read_layers(),
+        )

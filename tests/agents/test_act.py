@@ -1,0 +1,335 @@
+"""Any state, with a function that acts on a copy of it."""
+
+import threading
+from collections import Counter, defaultdict, deque, namedtuple
+from types import SimpleNamespace
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from rleval_nb import EvaluationError, Evaluator, Snapshot, load_run
+from tests.conftest import need
+from tests.helpers import Countdown, Gate, Painted, batched, codes, lengths, linear, on_path
+
+CONTAINERS = ["raw", "SyncVectorEnv", "AsyncVectorEnv", "SameStep"]
+
+
+class Agent(nn.Module):
+    """As single-file implementations have it, with no forward."""
+
+    def __init__(self, bias=1.0):
+        super().__init__()
+        self.actor, self.dropout, self.gain = linear(bias=bias), nn.Dropout(0.9), 1.0
+
+    def get_action_and_value(self, x, deterministic=False):
+        mean = self.gain * self.dropout(self.actor(x))
+        return mean if deterministic else mean + torch.randn_like(mean), None, None
+
+
+def greedy(agent, observations, deterministic):
+    assert not torch.is_grad_enabled()
+    return agent.get_action_and_value(observations, deterministic)[0]
+
+
+class Learner:
+    def __init__(self, pay):
+        self.space, self.generator = gym.spaces.Discrete(2), np.random.default_rng(0)
+        self.net, self.rms = linear(bias=0.0), SimpleNamespace(mean=np.zeros(1), count=0)
+        self.optimiser = torch.optim.Adam(self.net.parameters())
+        self.teach(pay)
+
+    def teach(self, pay):
+        self.net.bias.data[:], self.rms.mean, self.offset = pay / 2, np.full(1, pay / 4), pay / 4
+
+    def __call__(self, observation):
+        return self.net(torch.as_tensor(observation)).numpy() + self.rms.mean + self.offset
+
+
+Pair = namedtuple("Pair", "first second")
+
+
+def _table(pay):
+    return defaultdict(lambda: np.zeros(1), {(np.int64(i), j): np.full(1, pay) for i in range(9) for j in range(9)})
+
+
+def _nested(pay):
+    return defaultdict(lambda: defaultdict(float), {b"%d" % step: defaultdict(float, go=pay) for step in range(9)})
+
+
+# How to make each so that it pays so much at each step, and how it acts.
+STATES = {
+    "a module": (Agent, lambda agent, o: greedy(agent, torch.as_tensor(o), True)),
+    "an array": (lambda pay: np.full((9, 1), pay), lambda table, o: table[int(o[0])]),
+    "a tensor": (lambda pay: torch.full((9,), pay), lambda table, o: table[int(o[0])]),
+    "a defaultdict": (_table, lambda table, o: table[int(o[0]), int(o[1]) % 9] + table["unseen"]),
+    "nested defaultdicts": (_nested, lambda table, o: table[b"%d" % o[0]]["go"] + table[b"0"]["unseen"]),
+    "JSON": (lambda pay: {"gains": [pay, None], "name": "x"}, lambda settings, o: [settings["gains"][0]]),
+    "networks": (lambda pay: (linear(bias=pay / 2), linear([2], 0)), lambda n, o: n[1](n[0](torch.as_tensor(o)))),
+    "a named tuple": (lambda pay: Pair(Agent(pay), [0.0]), lambda pair, o: pair.first.actor.bias + pair.second[0]),
+    "an object": (Learner, lambda learner, o: learner(o)),
+}
+
+
+@pytest.mark.parametrize("name", STATES)
+def test_a_state_is_played_stored_and_restored(evaluator_for, tmp_path, name):
+    make, act = STATES[name]
+    evaluator = evaluator_for(Countdown, make(1.0), act=act, num_trajectories=3, run_dir=tmp_path)
+    first, best = evaluator.evaluate(), evaluator.evaluate(make(4.0))
+    assert (first.returns.tolist(), best.returns.tolist()) == (lengths(3), [4 * each for each in lengths(3)])
+    assert first.warnings == first.notes == best.warnings == best.notes == []
+    stored = load_run(tmp_path).snapshot(best)
+    assert evaluator.evaluate(stored).returns.tolist() == best.returns.tolist()
+    assert evaluator.confirm(best, 2).returns.tolist() == [8, 12]
+    stored.load_into(fresh := make(0.0))
+    with torch.no_grad():
+        fresh = fresh.eval() if isinstance(fresh, nn.Module) else fresh
+        assert np.ravel(act(fresh, np.zeros(3, np.float32))).tolist() == [4]
+    assert not isinstance(fresh, Learner) or fresh.optimiser.param_groups[0]["params"][0] is fresh.net.weight
+
+
+def test_the_state_is_copied_at_the_request(evaluator_for):
+    gate, learner = Gate(), Learner(0)
+    evaluator = evaluator_for(gate.env, act=learner, num_trajectories=1, busy_policy="queue")
+    for pay in (4, 8, 12):
+        learner.teach(pay)
+        evaluator.trigger_eval()
+    learner.teach(-4)
+    gate.opened.set(), evaluator.wait()
+    assert [result.mean for result in evaluator.run.results] == [8, 16, 24]
+
+
+@pytest.mark.parametrize("kind", CONTAINERS)
+@pytest.mark.parametrize("num_envs", [None, 3])
+def test_what_act_changes_is_undone_after_each_episode_and_memory_starts_empty(evaluate, kind, num_envs):
+    def act(state, observation, memory):
+        state["calls"][0] += 1
+        memory["calls"] = memory.get("calls", 0) + 100
+        return np.float32([state["calls"][0] + memory["calls"]])
+
+    state = {"calls": np.zeros(1)}
+    result = evaluate(lambda: batched(kind, Countdown), state, act=act, num_trajectories=5, num_envs=num_envs)
+    assert result.returns.tolist() == [101 * n * (n + 1) / 2 for n in lengths(5)]
+    assert state["calls"] == 0 and result.warnings == []
+
+
+def test_act_gets_the_very_objects_that_the_env_gives_and_the_env_those_of_act(evaluate):
+    class Sloppy(gym.Env):
+        observation_space, action_space = gym.spaces.Box(0, 1, (2,)), gym.spaces.Discrete(2, start=7)
+
+        def reset(self, *, seed=None, options=None):
+            self.given = {"not": "its space"}, {"steps": 0}
+            return self.given
+
+        def step(self, action):
+            assert action is seven
+            self.given = [1, [2]], {"steps": self.given[1]["steps"] + 1}
+            return self.given[0], 1, self.given[1]["steps"] == 3, False, self.given[1]
+
+    def act(observation, *, info):
+        seen.append((observation, info))
+        return seven
+
+    env, seen, seven = Sloppy(), [], np.int8(7)
+    assert evaluate(lambda: env, act=act, num_trajectories=1).mean == 3
+    assert seen[:3] == [({"not": "its space"}, {"steps": 0}), ([1, [2]], {"steps": 1}), ([1, [2]], {"steps": 2})]
+    assert type(seen[1][1]) is dict
+
+
+@pytest.mark.parametrize("kind", CONTAINERS)
+def test_batched_gets_tensors_in_the_policys_dtype_with_a_memory_for_each_round(evaluate, kind):
+    class Tipping(Countdown):
+        def __init__(self):
+            super().__init__(np.float64)
+
+        def reset(self, **options):
+            return super().reset(**options)[0], {"tip": 10.0}
+
+        def step(self, action):
+            return *super().step(action)[:4], {"tip": 0.0}
+
+    def act(agent, observations, info, memory, deterministic):
+        assert observations.shape == (2, 3) and [each["tip"] for each in info] == info["tip"].tolist()
+        memory["steps"] = memory.get("steps", 0) + 1
+        return greedy(agent, observations, deterministic) * memory["steps"] + info["tip"][:, None]
+
+    result = evaluate(lambda: batched(kind, Tipping), Agent(), act=act, batched=True, num_trajectories=5, num_envs=2)
+    assert result.returns.tolist() == [10 + n * (n + 1) / 2 for n in lengths(5)] and result.warnings == []
+
+
+@pytest.mark.parametrize("path", ["fast", "general"])
+@pytest.mark.parametrize("is_batched", [False, True])
+def test_a_torchrl_env_gives_a_tensordict(evaluate, path, is_batched):
+    for act in (lambda net, td: net(td["observation"]), lambda net, td: td.set("action", net(td["observation"]))):
+        result = evaluate(lambda: on_path(path), linear(), act=act, batched=is_batched, num_trajectories=4, num_envs=4)
+        assert result.returns.tolist() == lengths(4) and result.warnings == []
+
+
+def test_draws_follow_the_episodes_seed_and_leave_trainings_alone(evaluate):
+    def act(generator, observation):
+        return generator.normal(size=1) + torch.randn(1).numpy()
+
+    generator, before = np.random.default_rng(0), torch.get_rng_state()
+    options = {"act": act, "num_trajectories": 4, "max_steps": 2, "exploration_type": "random"}
+    alone, together = (evaluate(Countdown, generator, num_envs=size, **options) for size in (1, 4))
+    assert alone.returns.tolist() == together.returns.tolist() and len(set(alone.returns)) == 4
+    assert generator.normal() == np.random.default_rng(0).normal() and torch.get_rng_state().equal(before)
+    own = evaluate(Countdown, generator, **{**options, "act": lambda generator, _: generator.normal(size=1)})
+    assert len(set(own.returns)) == 4 and alone.warnings == []
+
+
+def test_other_state_stays_in_memory_with_a_note(evaluator_for, tmp_path):
+    state = {"pay": np.ones(1), "history": deque([1.0])}
+    evaluator = evaluator_for(Countdown, state, act=lambda s, o: s["pay"] + s["history"][-1], num_trajectories=1, run_dir=tmp_path)
+    state["history"].append(9.0), state["pay"].fill(2)
+    result = evaluator.evaluate()
+    state["history"].append(0.0)
+    assert (result.mean, result.warnings, codes(result.notes)) == (22, [], ["unstored-state"])
+    assert "'policy.history'" in result.notes[0] and evaluator.confirm(result, 1).mean == 22
+    evaluator.run.snapshot(result).load_into(state)
+    assert state["history"] == deque([1, 9])
+    with pytest.warns(UserWarning, match=r"lacks the extra state of 'policy\.history'"):
+        stored = load_run(tmp_path).snapshot(result)
+    assert codes(evaluator.evaluate(stored).warnings) == ["missing-extra-state"]
+
+
+def test_a_part_that_was_not_there_at_first_stays_in_memory(evaluator_for, tmp_path):
+    nets = []
+    evaluator = evaluator_for(Countdown, nets, act=lambda nets, o: nets[-1].bias, num_trajectories=1, run_dir=tmp_path)
+    nets.append(linear(bias=3))
+    result = evaluator.evaluate()
+    assert (result.mean, codes(result.notes), evaluator.confirm(result, 1).mean) == (6, ["unstored-state"], 6)
+
+
+def test_a_large_table_keeps_its_order_and_types_in_a_few_tensors(evaluator_for, tmp_path):
+    table = {(np.int16(index), "x"): np.float32([index, 1]) for index in range(5_000, 0, -1)}
+    state = table, Counter(a=2), [shared := torch.ones(2), shared]
+    path = evaluator_for(Countdown, state, act=lambda state, o: [0]).snapshot().save(tmp_path / "table.safetensors")
+    Snapshot.load(path).load_into(fresh := ({}, Counter(), []))
+    assert repr(fresh) == repr(state) and path.stat().st_size < 500_000
+
+
+def test_load_into_changes_nothing_unless_all_fits(evaluator_for):
+    snapshot = evaluator_for(Countdown, (np.ones(3), linear()), act=lambda state, o: [0]).snapshot()
+    for target in ((np.zeros(3), linear([1, 2])), (np.zeros(3),), (np.zeros(4), linear()), np.zeros(3)):
+        with pytest.raises(EvaluationError, match="not fit|cannot be written"):
+            snapshot.load_into(target)
+        assert not np.any(target[0])
+
+
+def test_a_modules_snapshot_and_state_dict_pass_between_both_ways_of_acting(evaluator_for):
+    plain = evaluator_for(Countdown, linear(bias=2), num_trajectories=1)
+    acting = evaluator_for(Countdown, linear(bias=3), act=lambda net, o: net(o), batched=True, num_trajectories=1)
+    assert [acting.evaluate(each).mean for each in (plain.snapshot(), linear(bias=5).state_dict())] == [4, 10]
+    assert plain.evaluate(acting.snapshot()).mean == 6
+
+
+def test_a_method_brings_its_object_as_the_state(evaluator_for):
+    learner = Learner(4)
+    evaluators = [evaluator_for(Countdown, policy, act=learner.__call__, num_trajectories=1) for policy in (None, learner)]
+    snapshots = [each.snapshot() for each in evaluators]
+    learner.teach(0)
+    assert [each.evaluate(snapshot).mean for each, snapshot in zip(evaluators, snapshots, strict=True)] == [8, 8]
+
+
+def test_the_checks_see_through_act(evaluator_for, evaluate):
+    live, table, count = Agent(), np.ones(1), [0]
+
+    def counting(observation):
+        count[0] += 1
+        return [count[0]]
+
+    def warnings(policy, act, **options):
+        return codes(evaluate(Countdown, policy, act=act, num_trajectories=3, **options).warnings)
+
+    assert warnings(live, lambda agent, o: greedy(live, o, True), batched=True) == ["uncaptured-state"]
+    assert "uncaptured-state" in warnings(None, counting)
+    assert warnings(live, lambda agent, o: agent.get_action_and_value(o)[0], batched=True) == ["sampling-policy"]
+    assert "global-generator" in warnings(table, lambda table, o: np.random.rand(1))
+    mixing = evaluate(Countdown, act=lambda o: o[:, 1:2].mean(0).expand(len(o), 1), batched=True, num_trajectories=3)
+    assert (mixing.returns.tolist(), codes(mixing.notes)) == ([0, 3, 8], ["mixed-rows"])
+    with pytest.raises(EvaluationError, match="'action' is not finite in episode 0"):
+        evaluate(Countdown, act=lambda o: [np.nan])
+    assert codes(evaluate("Pendulum-v1", act=lambda o: [9.0], max_steps=2).notes) == ["action-outside"]
+
+    evaluator = evaluator_for((gate := Gate()).env, act=lambda o: table, num_trajectories=1)
+    evaluator.trigger_eval(), gate.wait_until_entered()
+    table[:] = 2
+    gate.opened.set()
+    assert codes(evaluator.wait().warnings)[0] == "uncaptured-state"
+
+
+@pytest.mark.parametrize("backend", ["thread", "process", pytest.param("ray", marks=pytest.mark.ray)])
+def test_replays_and_confirmations_on_each_back_end(evaluator_for, request, tmp_path, backend):
+    need("av")
+    if backend == "ray":
+        request.getfixturevalue("ray_cluster")
+    state = _table(0.0), Agent(0.0)
+
+    def act(state, observation):
+        return state[0][int(observation[0]), 0] + state[1].actor.bias.numpy()
+
+    evaluator = evaluator_for(Painted, state, act=act, num_trajectories=3, backend=backend, run_dir=tmp_path)
+    state[0].update(_table(2.0)), state[1].actor.bias.data.fill_(1)
+    result = evaluator.evaluate()
+    state[0].clear()
+    replay = evaluator.replay(result, 1)
+    assert result.returns.tolist() == [6, 9, 12] and evaluator.confirm(result, 2).returns.tolist() == [6, 9]
+    assert (replay.rewards.tolist(), len(replay.frames), replay.warnings, result.warnings) == ([3, 3, 3], 4, [], [])
+
+
+@pytest.mark.parametrize(
+    ("policy", "line"),
+    [
+        (Agent(), "act=lambda agent, observation: agent.get_action_and_value(observation)[0], batched=True"),
+        (np.ones((500, 6)), "act=lambda table, observation: table[observation].argmax()"),
+        (defaultdict(lambda: np.ones(6)), "act=lambda table, observation: table[observation].argmax()"),
+        ((linear(), linear([1])), "act=lambda nets, observation: nets[1](nets[0](observation)), batched=True"),
+        (type("Own", (), {"select_action": lambda self, o: 0})(), "act=lambda agent, observation: agent.select_action("),
+    ],
+)
+def test_the_error_shows_the_line_to_write(evaluate, policy, line):
+    with pytest.raises(TypeError) as raised:
+        Evaluator(Countdown, policy)
+    assert line in str(raised.value)
+    arguments = str(raised.value).partition("Evaluator(env, policy, ")[2]
+    env = Countdown if "batched" in line else "Taxi-v4"
+    assert len(evaluate(env, policy, max_steps=2, **eval(f"dict({arguments}")).returns) == 20
+
+
+def test_mistakes_are_named_with_their_cure(evaluator_for, evaluate):
+    class Squashed(nn.Module):
+        def forward(self, x):
+            return x, x
+
+        def get_action(self, x): ...
+
+    for arguments, error, text in (
+        ({"policy": [0], "act": lambda o: 0}, TypeError, r"called as act\(policy, observation\)"),
+        ({"policy": [0], "act": lambda o, info: 0}, TypeError, r"called as act\(policy, observation\)"),
+        ({"act": lambda table, o: 0}, TypeError, r"act\(observation\), since there is no policy"),
+        ({"act": 3}, TypeError, "act must be callable"),
+        ({"policy": linear(), "batched": True}, TypeError, "goes with act="),
+        ({"policy_factory": linear, "act": abs}, ValueError, "cannot be combined with policy_factory"),
+        ({"policy": {"a": [threading.Lock()]}, "act": max}, EvaluationError, r"'policy\.a\.0' \(a lock\)"),
+    ):
+        with pytest.raises(error, match=text):
+            Evaluator(Countdown, **arguments)
+    for env, arguments, text in (
+        (Countdown, {"policy": lambda observation: observation[0] > 0}, r"Evaluator\(env, act=function\)"),
+        (Countdown, {"policy": Squashed()}, r"agent\.get_action\(observation\)\[0\], batched=True"),
+        (Countdown, {"policy": linear(), "act": lambda net, o: net(o)}, "pass batched=True"),
+        (Countdown, {"act": lambda o: None}, "returned None, where the env takes one of Box"),
+        ("CartPole-v1", {"act": lambda o: (1, -0.7)}, r"a tuple of 2.*take \[0\]"),
+        ("CartPole-v1", {"act": lambda o: o[:, :2], "batched": True}, r"shape \(20, 2\).*argmax"),
+        ("CartPole-v1", {"act": lambda o: 0.7}, "whole numbers"),
+        (Countdown, {"policy": linear(bias=np.nan), "act": lambda net, o: [0]}, "'bias' holds NaN"),
+    ):
+        with pytest.raises(EvaluationError, match=text):
+            evaluate(env, **arguments)
+    with pytest.raises(TypeError, match="write step="):
+        evaluator_for(Countdown, np.ones(1), act=lambda table, o: table).evaluate(1_000)
+    with pytest.raises(TypeError, match="takes no weights"):
+        evaluator_for(Countdown, act=lambda o: [1]).evaluate(linear())
