@@ -92,7 +92,7 @@ def agent_for(policy: object, policy_factory: object) -> type[Agent] | None:
     """The policy's kind. That of a factory's is known only in the worker."""
     # Programs written for TorchRL match on the key phrases of its errors, here and below.
     if policy is None and policy_factory is None:
-        raise ValueError("Either `policy` or `policy_factory` must be provided. Pass one of them, or act=.")
+        raise ValueError("Either `policy` or `policy_factory` must be provided. Pass policy or policy_factory, or act.")
     if policy is not None and policy_factory is not None:
         raise ValueError("Provide either `policy` or `policy_factory`, not both. Pass policy or policy_factory.")
     check_callables(policy_factory=policy_factory)

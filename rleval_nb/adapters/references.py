@@ -5,20 +5,23 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from tensordict.nn import CudaGraphModule
 from torch import nn
 
+from rleval_nb.adapters import sb3
+
 _LIBRARIES = frozenset(
     {"torch", "tensordict", "torchrl", "gymnasium", "numpy", "scipy", "mujoco", "vmas", "rleval_nb"}
-    | {"stable_baselines3", "sb3_contrib"}
+    | set(sb3.PACKAGES)
     | (sys.stdlib_module_names - {"__main__"})
 )
 _LIMIT = 20_000  # objects visited, so that a reference to a huge structure stays cheap
 _MISSING = object()
+CALLS = frozenset({"forward", "__call__"})
 
 
 def is_library(owner: object) -> bool:
@@ -81,6 +84,8 @@ def _neighbours(item: Any, methods: frozenset[str]) -> Iterator[object]:
         yield from (item.func, *item.args, *item.keywords.values())
     elif isinstance(item, CudaGraphModule):
         yield item.module
+    elif isinstance(item, sb3.BaseAlgorithm):
+        yield vars(item).get("policy")
     elif type(item) in (list, tuple, set, frozenset):
         yield from item
     elif isinstance(item, dict):
@@ -92,16 +97,26 @@ def _neighbours(item: Any, methods: frozenset[str]) -> Iterator[object]:
         yield from _methods(type(item), methods)
 
 
+def is_installed(item: object) -> bool:
+    """Whether it is a function or an object of any package, and no network. Those can lead to all of a process."""
+    module = sys.modules.get(
+        str(getattr(item if isinstance(item, types.FunctionType) else type(item), "__module__", ""))
+    )
+    return not isinstance(item, (nn.Module, sb3.BaseAlgorithm)) and "-packages" in str(getattr(module, "__file__", ""))
+
+
 def trainable(items: Iterable[object]) -> set[int]:
     return {id(item) for item in items if isinstance(item, nn.Parameter) and item.requires_grad}
 
 
-def reachable(root: object, methods: frozenset[str] = frozenset({"forward", "__call__"})) -> list[object]:
+def reachable(
+    root: object, methods: frozenset[str] = CALLS, stop: Callable[[object], bool] | None = None
+) -> list[object]:
     """Everything within reach of ``root`` through attributes, closures, and the globals of ``methods``."""
     found = {id(root): root}
     queue = [root]
     for item in queue:
-        for neighbour in _neighbours(item, methods):
+        for neighbour in () if stop and stop(item) else _neighbours(item, methods):
             plain = neighbour is None or type(neighbour) in (bool, int, float, str)
             if not plain and id(neighbour) not in found and len(found) < _LIMIT:
                 found[id(neighbour)] = neighbour

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from torchrl.envs.libs.gym import _conversion_registry
 
 from rleval_nb.records import Key, as_key
 
@@ -96,8 +97,12 @@ def torchrl_takes(space: Any, is_action: bool) -> bool:
     if isinstance(space, spaces.MultiDiscrete):
         return space.nvec.ndim == 1 and len(space.nvec) > is_action
     if isinstance(space, spaces.MultiBinary):
-        return isinstance(space.n, int)
+        return isinstance(space.n, int) and space.n > is_action
     if isinstance(space, spaces.Sequence):
         return space.stack and not is_action and isinstance(space.feature_space, spaces.Box)
-    is_text = isinstance(space, spaces.Text) or type(space).__name__ == "MissionSpace"
-    return isinstance(space, spaces.Box | spaces.Discrete) or (is_text and not is_action)
+    is_registered = any(isinstance(space, cls) for cls in _conversion_registry if isinstance(cls, type))  # by the user
+    return (
+        is_registered
+        or isinstance(space, spaces.Box | spaces.Discrete)
+        or (isinstance(space, spaces.Text) and not is_action)
+    )

@@ -51,7 +51,7 @@ class Agent(Protocol):
     input_form: str = "observations"  # for the message of an error
     may_take_shortcuts: bool = True  # otherwise it calls the real policy
     took_shortcuts: bool = False
-    waiting: np.ndarray  # the rows that need an action. It is set before each call of ``act``
+    waiting: np.ndarray = NotImplemented  # the rows that need an action. It is set before each call of ``act``
     takes_gymnasium: bool = False  # whether it gets a SpaceBatch from any Gymnasium env
     extras: Collection[str] = ()  # which of MASKS and EPISODE_START it wants in that
     reads_infos: bool = False

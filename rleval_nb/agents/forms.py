@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
+from gymnasium.spaces import Discrete
 from tensordict import TensorDict, TensorDictBase
 
 from rleval_nb.adapters.draws import unredirected
@@ -54,13 +55,10 @@ def _no_action(value: object, leaf: Leaf, rows: int | None = None) -> Evaluation
 def _numbers(value: Any, leaf: Leaf, rows: int | None = None) -> np.ndarray:
     shape = leaf.space.shape if rows is None else (rows, *leaf.space.shape)
     try:
-        if isinstance(value, tuple | list):
-            value = [as_array(each) for each in value]
-        values = np.asarray(as_array(value))
+        values = np.asarray(list(map(as_array, value)) if isinstance(value, tuple | list) else as_array(value))
     except (ValueError, TypeError, RuntimeError):
         raise _no_action(value, leaf, rows) from None
-    is_several = rows is not None and isinstance(value, list) and values.shape != shape
-    if values.dtype.kind not in "biuf" or values.size != math.prod(shape) or is_several:
+    if values.dtype.kind not in "biuf" or values.size != math.prod(shape):
         raise _no_action(value, leaf, rows)
     return values
 
@@ -115,7 +113,7 @@ class GymForm(Form):
                 given[row] = values = _numbers(value, leaf)
                 if values.shape != shape or isinstance(value, torch.Tensor):
                     given[row] = values.reshape(shape)
-                    mended[row, leaf] = given[row].copy()[()]
+                    mended[row, leaf] = given[row].flat[0] if isinstance(leaf.space, Discrete) else given[row].copy()
             blank = np.zeros(shape, bool) if len(given) < len(rows) else None
             batch[leaf.key] = np.array([given.get(row, blank) for row in rows])
         batch.actions = found = [actions.get(row) for row in rows]

@@ -106,6 +106,8 @@ class FunctionAgent(Agent):
         self._state: Any = None
         self.plays_rows_apart, self.reads_infos = not policy.batched, "info" in policy.extras
         self.entry_points = frozenset(getattr(getattr(policy.act, "__code__", None), "co_names", ()))
+        reached = references.reachable(policy.act, self.entry_points | references.CALLS, references.is_installed)
+        self._uses_live_module = bool(references.trainable(reached))
 
     @property
     def path_reason(self) -> str:
@@ -145,7 +147,7 @@ class FunctionAgent(Agent):
         self._dtype = next((t.dtype for t in tensors if isinstance(t, nn.Parameter) and t.is_floating_point()), None)
         self._sparing = draws.sparing_for(parts) if tensors else nullcontext
         self._has_generators = any(isinstance(each, GENERATORS) for each in parts)
-        if references.trainable(references.reachable(self._acting.act, self.entry_points | {"forward", "__call__"})):
+        if self._uses_live_module:
             text = "act uses a trainable module that is not in its policy argument, so no snapshot holds it. Pass that "
             yield Finding("uncaptured-state", f"{text}module as the policy, or in a tuple, and use act's own argument.")
 

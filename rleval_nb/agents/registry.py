@@ -11,8 +11,13 @@ from rleval_nb.agents.sb3_model import SB3Agent
 from rleval_nb.agents.tensordict_policy import TensorDictAgent
 
 KINDS: list[type[Agent]] = [
-    *(FunctionAgent, SB3Agent),
-    *(RandomAgent, NumPyTensorDictAgent, TensorDictAgent, NumPyModuleAgent, ModuleAgent),
+    FunctionAgent,
+    SB3Agent,
+    RandomAgent,
+    NumPyTensorDictAgent,
+    TensorDictAgent,
+    NumPyModuleAgent,
+    ModuleAgent,
 ]
 
 

@@ -19,7 +19,7 @@ class Rows(Check):
     codes, title, is_costly = ("mixed-rows",), "Rows are apart", True
 
     def applies(self, setup: Setup, job: Job, outcome: Outcome) -> bool:
-        return outcome.provenance["batch_size"] > 1
+        return outcome.provenance["batch_size"] > 1 and not setup.agent.plays_rows_apart
 
     def _mixes(self, size: int) -> bool:
         """The last row is watched, since it would also be the last step of a batch that is taken for a sequence."""

@@ -48,7 +48,9 @@ def _action_rows(leaf: Leaf, batch: SpaceBatch) -> Any:
         return values
     # A copy, because an env may write to its action.
     values = np.array(values, None if values.dtype.kind == leaf.space.dtype.kind == "f" else leaf.space.dtype)
-    return values.tolist() if isinstance(leaf.space, gym.spaces.Discrete) else values
+    if isinstance(leaf.space, gym.spaces.Discrete):
+        return values.tolist()
+    return values if leaf.space.shape else [np.asarray(each) for each in values]
 
 
 class GymSpaces(EnvBatch):

@@ -87,7 +87,11 @@ class Instances:
         vmas_state = list(vmas.shared_state())
         seeds = self.draws.guarding_seeds() if self._guards_seeds else nullcontext()
         with self.draws.using(Stream(0)), self.logs.guarding(), sb3.sparing_generators(), seeds:
-            env = self._source()
+            try:
+                env = self._source()
+            except gym.error.UnregisteredEnv as error:
+                cure = "Import the package that registers it inside the env's factory, or in init_fn."
+                raise EvaluationError(f"The worker does not know the env's id: {error} {cure}") from error
         self._guards_seeds = self.draws.undid_seeding  # watching is slow, so stop if nothing showed
         if not self._is_env(env):
             cure = "Return a TorchRL or a Gymnasium env, or a VecEnv."

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from rleval_nb.adapters.torch_internals import as_array
+from rleval_nb.agents.hints import PLAIN_FUNCTION
 from rleval_nb.envs.base import BOOKKEEPING, Specs
 from rleval_nb.envs.batch import Batch, Infos, Step
 from rleval_nb.errors import EvaluationError
@@ -123,7 +124,9 @@ class Rules:
         for spec in self._actions:
             if (values := batch.array(spec.key)) is None:
                 name = key_label(spec.key)
-                raise EvaluationError(f"The policy wrote no '{name}', which the env needs. Check its out_keys.")
+                raise EvaluationError(
+                    f"The policy wrote no '{name}', which the env needs. Check its out_keys. {PLAIN_FUNCTION}"
+                )
             values = values if values.shape[:1] == live.shape else _with_rows(values, len(live), spec.key)
             if not _check_finite(values, live, spec.key, "action"):
                 values = np.nan_to_num(values, posinf=0, neginf=0)  # in a finished row

@@ -182,7 +182,9 @@ def test_draws_follow_the_episodes_seed_and_leave_trainings_alone(evaluate):
 
 def test_other_state_stays_in_memory_with_a_note(evaluator_for, tmp_path):
     state = {"pay": np.ones(1), "history": deque([1.0])}
-    evaluator = evaluator_for(Countdown, state, act=lambda s, o: s["pay"] + s["history"][-1], num_trajectories=1, run_dir=tmp_path)
+    evaluator = evaluator_for(
+        Countdown, state, act=lambda s, o: s["pay"] + s["history"][-1], num_trajectories=1, run_dir=tmp_path
+    )
     state["history"].append(9.0), state["pay"].fill(2)
     result = evaluator.evaluate()
     state["history"].append(0.0)
@@ -228,14 +230,16 @@ def test_a_modules_snapshot_and_state_dict_pass_between_both_ways_of_acting(eval
 
 def test_a_method_brings_its_object_as_the_state(evaluator_for):
     learner = Learner(4)
-    evaluators = [evaluator_for(Countdown, policy, act=learner.__call__, num_trajectories=1) for policy in (None, learner)]
+    evaluators = [
+        evaluator_for(Countdown, policy, act=learner.__call__, num_trajectories=1) for policy in (None, learner)
+    ]
     snapshots = [each.snapshot() for each in evaluators]
     learner.teach(0)
     assert [each.evaluate(snapshot).mean for each, snapshot in zip(evaluators, snapshots, strict=True)] == [8, 8]
 
 
 def test_the_checks_see_through_act(evaluator_for, evaluate):
-    live, table, count = Agent(), np.ones(1), [0]
+    live, table, count = Agent().eval(), np.ones(1), [0]
 
     def counting(observation):
         count[0] += 1
@@ -287,7 +291,10 @@ def test_replays_and_confirmations_on_each_back_end(evaluator_for, request, tmp_
         (np.ones((500, 6)), "act=lambda table, observation: table[observation].argmax()"),
         (defaultdict(lambda: np.ones(6)), "act=lambda table, observation: table[observation].argmax()"),
         ((linear(), linear([1])), "act=lambda nets, observation: nets[1](nets[0](observation)), batched=True"),
-        (type("Own", (), {"select_action": lambda self, o: 0})(), "act=lambda agent, observation: agent.select_action("),
+        (
+            type("Own", (), {"select_action": lambda self, o: 0})(),
+            "act=lambda agent, observation: agent.select_action(",
+        ),
     ],
 )
 def test_the_error_shows_the_line_to_write(evaluate, policy, line):

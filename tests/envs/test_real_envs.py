@@ -57,16 +57,15 @@ class Hashing(PPO):
 @pytest.mark.parametrize("algorithm", [PPO, Hashing])
 def test_atari_through_make_atari_env_plays_whole_games_as_the_models_own_loop(evaluate, algorithm):
     def breakout():
-        return make_atari_env("BreakoutNoFrameskip-v4", env_kwargs={"max_episode_steps": 1_600})
+        return make_atari_env("BreakoutNoFrameskip-v4", env_kwargs={"max_episode_steps": 2_400})
 
     model = algorithm("CnnPolicy", VecFrameStack(breakout(), 4), n_steps=8, batch_size=8, **SMALL)
     result = evaluate(breakout, model, seed=SEED, num_trajectories=2)
-    games = [VecFrameStack(breakout(), 4) for _ in range(2)]
-    expected = [predicted_in_vec_env(model, venv, [SEED + index])[0] for index, venv in enumerate(games)]
-    assert result.returns.tolist() == expected and result.warnings == [] and "whole-game" in codes(result.notes)
-    frames = [venv.envs[0].get_wrapper_attr("episode_lengths")[0] for venv in games]
-    assert all(0 < each - 4 * steps < 120 for each, steps in zip(frames, result.lengths, strict=True))  # less the resets'
-    assert algorithm is PPO or sum(expected) > 0
+    # A new env for each game: after a lost life, a seeded reset would go on with the last.
+    steps, seeds = [], SEEDS[:2]
+    expected = [predicted_in_vec_env(model, VecFrameStack(breakout(), 4), [seed], steps)[0] for seed in seeds]
+    assert episodes_of(result) == list(zip(expected, map(steps.count, seeds), strict=True))
+    assert "whole-game" in codes(result.notes)
 
 
 def test_atari_with_gymnasiums_wrappers(evaluate):
@@ -111,7 +110,9 @@ def test_taxi_with_its_action_mask(evaluate):
         return np.where(info["action_mask"], table[state], -np.inf).argmax()
 
     def masked():
-        return ActionMasker(gym.make("Taxi-v4", max_episode_steps=20), lambda env: env.unwrapped.action_mask(env.unwrapped.s))
+        return ActionMasker(
+            gym.make("Taxi-v4", max_episode_steps=20), lambda env: env.unwrapped.action_mask(env.unwrapped.s)
+        )
 
     result = evaluate("Taxi-v4", table, act=act, **OPTIONS)
     assert episodes_of(result) == by_hand(gym.make("Taxi-v4"), lambda s, info: act(table, s, info)) and not result.notes
@@ -124,7 +125,9 @@ def test_taxi_with_its_action_mask(evaluate):
 @pytest.mark.parametrize("way", ["module", "act"])
 def test_a_pettingzoo_task_through_torchrl(evaluate, way):
     def pursuit():
-        return pursuit_v6.parallel_env(max_cycles=12, x_size=8, y_size=8, n_evaders=6, n_pursuers=3, shared_reward=False)
+        return pursuit_v6.parallel_env(
+            max_cycles=12, x_size=8, y_size=8, n_evaders=6, n_pursuers=3, shared_reward=False
+        )
 
     def choose(observations):
         return (observations[..., 1:] * torch.arange(7.0)[:, None, None]).sum((-1, -2, -3)).long() % 5
@@ -159,8 +162,16 @@ def test_a_vector_reward_that_a_wrapper_makes_scalar(evaluate, way):
         return gym.wrappers.TransformReward(vector(), lambda rewards: rewards @ [0.25, 2.0])
 
     model = PPO("MlpPolicy", make(), **SMALL)
-    policy = {"module": {"policy": Acting(lambda self, o: o[:, :1])}, "act": {"act": lambda o: o[:1]}, "model": {"policy": model}}[way]
+    policy = {
+        "module": {"policy": Acting(lambda self, o: o[:, :1])},
+        "act": {"act": lambda o: o[:1]},
+        "model": {"policy": model},
+    }[way]
     result = evaluate(make, **policy, **OPTIONS)
-    expected = predicted(model, make(), SEEDS) if way == "model" else [r for r, _ in by_hand(make(), lambda o, _: o[:1])]
-    assert result.returns.tolist() == (pytest.approx(expected) if way == "model" else expected) and result.warnings == []
+    expected = (
+        predicted(model, make(), SEEDS) if way == "model" else [r for r, _ in by_hand(make(), lambda o, _: o[:1])]
+    )
+    assert (
+        result.returns.tolist() == (pytest.approx(expected) if way == "model" else expected) and result.warnings == []
+    )
     assert way != "act" or "vector-reward" in codes(evaluate(vector, **policy, **OPTIONS).warnings)

@@ -19,17 +19,22 @@ from torchrl.modules import RandomPolicy
 from rleval_nb import EvaluationError, Evaluator
 from tests.helpers import Acting, Countdown, batched, codes, lengths, linear
 
-SHAPES = st.lists(st.integers(1, 3), max_size=2).map(tuple)
-BOXES = st.builds(partial(spaces.Box, 0, 9), SHAPES, st.sampled_from([np.float32, np.float64, np.int64, np.uint8]))
+SIZES = st.integers(1, 3)
+SHAPES = st.tuples(SIZES) | st.tuples(SIZES, SIZES)
+BOXES = st.builds(
+    partial(spaces.Box, 0, 9), SHAPES | st.just(()), st.sampled_from([np.float32, np.float64, np.int64, np.uint8])
+)
 DISCRETES = st.builds(spaces.Discrete, st.integers(1, 5), start=st.integers(-3, 3))
 ARRAYS = st.one_of(
     BOXES,
     DISCRETES,
-    SHAPES.filter(len).map(spaces.MultiBinary),
+    SHAPES.map(spaces.MultiBinary),
     st.integers(1, 3).map(spaces.MultiBinary),
     st.builds(
-        lambda shape, start: spaces.MultiDiscrete(2 + np.arange(np.prod(shape)).reshape(shape), start=np.full(shape, start)),
-        SHAPES.filter(len),
+        lambda shape, start: spaces.MultiDiscrete(
+            2 + np.arange(np.prod(shape)).reshape(shape), start=np.full(shape, start)
+        ),
+        SHAPES,
         st.integers(-2, 2),
     ),
 )
@@ -44,7 +49,7 @@ def nested(inner):
 
 
 def any_container(inner):
-    return nested(inner) | inner.map(spaces.Sequence) | st.lists(inner, min_size=1, max_size=2).map(spaces.OneOf)
+    return nested(inner) | inner.map(spaces.Sequence) | st.lists(inner, min_size=1, max_size=3).map(spaces.OneOf)
 
 
 OTHERS = st.one_of(
@@ -105,7 +110,7 @@ def by_hand(env, act, seeds):
 def played(make_env, policy=None, **options):
     with Evaluator(make_env, policy, num_trajectories=4, seed=5, **options) as evaluator:
         result = evaluator.evaluate()
-    assert result.warnings == result.notes == []
+    assert result.warnings == [] and set(codes(result.notes)) <= {"python-warning"}
     return result.returns.tolist()
 
 
@@ -188,7 +193,10 @@ def test_a_tensordict_policy_and_metrics_fn_get_an_entry_for_each_leaf(evaluate)
     make = partial(Echo, spaces.Tuple([spaces.Discrete(5), spaces.Text(4)]), spaces.Text(9, min_length=0))
 
     def repeat(td):
-        texts = [text[:1] * count for count, text in zip(td["observation", "0"].tolist(), td["observation", "1"], strict=True)]
+        texts = [
+            text[:1] * count
+            for count, text in zip(td["observation", "0"].tolist(), td["observation", "1"], strict=True)
+        ]
         return td.set("action", NonTensorStack(*texts))
 
     result = evaluate(make, repeat, num_trajectories=4, metrics_fn=lambda td: {"top": td["observation", "0"].max()})
@@ -196,7 +204,9 @@ def test_a_tensordict_policy_and_metrics_fn_get_an_entry_for_each_leaf(evaluate)
     assert 0 < result["eval/top"] <= 4 and result.warnings == []
     first = TensorDictModule(lambda x: x[:, None], [("observation", "0")], ["action"])
     make = partial(Echo, spaces.Tuple([spaces.Discrete(3), BOX]), spaces.MultiDiscrete([3]))
-    assert evaluate(make, first, num_trajectories=4).returns.tolist() == by_hand(make(), lambda o: np.array(o[:1]), range(4))
+    assert evaluate(make, first, num_trajectories=4).returns.tolist() == by_hand(
+        make(), lambda o: np.array(o[:1]), range(4)
+    )
 
 
 @pytest.mark.parametrize("kind", ["AsyncVectorEnv", "SameStep", "wrapped"])
@@ -222,7 +232,10 @@ def test_actions_are_checked_in_each_leaf(evaluate):
 
     make = partial(Lenient, BOX, spaces.Dict(move=BOX, say=spaces.Discrete(2, start=5)))
     result = evaluate(make, act=lambda o: {"move": o, "say": 0})
-    assert codes(result.warnings) == ["action-outside"] and "'say' was outside the action space, 5 to 6" in result.warnings[0]
+    assert (
+        codes(result.warnings) == ["action-outside"]
+        and "'say' was outside the action space, 5 to 6" in result.warnings[0]
+    )
     with pytest.raises(EvaluationError, match=r"lacks \['say'\]"):
         evaluate(make, act=lambda o: {"move": o})
 

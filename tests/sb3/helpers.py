@@ -99,8 +99,8 @@ def predicted(model, env, seeds):
     return returns
 
 
-def predicted_in_vec_env(model, venv, seeds):
-    """The same on a VecEnv of one env, with the returns that its Monitor reports."""
+def predicted_in_vec_env(model, venv, seeds, steps=None):
+    """The same on a VecEnv of one env, with the returns that its Monitor reports. ``steps`` gets each step's seed."""
     returns = []
     for seed in seeds:
         venv.seed(seed)
@@ -108,6 +108,8 @@ def predicted_in_vec_env(model, venv, seeds):
         while "episode" not in infos[0]:
             actions, state = model.predict(observations, state=state, episode_start=starts, deterministic=True)
             observations, _, starts, infos = venv.step(actions)
+            if steps is not None:
+                steps.append(seed)
         returns.append(float(infos[0]["episode"]["r"]))
     return returns
 

@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from tests.helpers import Countdown
 from tests.sb3.helpers import OFF_POLICY, ON_POLICY, SMALL, Masked, Reach, cartpole, pendulum, predicted
-from tests.sb3.test_models import NARROW, generators
+from tests.sb3.test_models import generators
 
 
 class Rows(KVWriter):
@@ -38,9 +38,12 @@ class Waiting(BaseCallback):
 
 
 TRAININGS = {
-    "PPO": (pendulum, lambda: PPO("MlpPolicy", VecNormalize(make_vec_env(pendulum, 2)), use_sde=True, **ON_POLICY, **SMALL)),
+    "PPO": (
+        pendulum,
+        lambda: PPO("MlpPolicy", VecNormalize(make_vec_env(pendulum, 2)), use_sde=True, **ON_POLICY, **SMALL),
+    ),
     "DQN": (cartpole, lambda: DQN("MlpPolicy", cartpole(), **OFF_POLICY, **SMALL)),
-    "SAC": (pendulum, lambda: SAC("MlpPolicy", pendulum(), **OFF_POLICY, **NARROW, **SMALL)),
+    "SAC": (pendulum, lambda: SAC("MlpPolicy", pendulum(), **OFF_POLICY, policy_kwargs={"net_arch": [16]}, **SMALL)),
     "MaskablePPO": (Masked, lambda: MaskablePPO("MlpPolicy", Masked(), **ON_POLICY, **SMALL)),
 }
 
@@ -64,7 +67,9 @@ def test_the_final_policy_is_evaluated_whatever_the_busy_policy(evaluator_for):
     evaluator = evaluator_for(pendulum, model, every=64, num_trajectories=2, num_envs=1, busy_policy="skip")
     model.learn(100, callback=evaluator.callback())
     final = evaluator.run.final
-    assert not evaluator.pending and final.step == 128 and final.returns.tolist() == predicted(model, pendulum(), range(2))
+    assert (
+        not evaluator.pending and final.step == 128 and final.returns.tolist() == predicted(model, pendulum(), range(2))
+    )
     model.learn(64, callback=evaluator.callback(), reset_num_timesteps=False)
     assert evaluator.run.final.step == 192
     model.learn(64, callback=evaluator.callback())

@@ -1,5 +1,6 @@
 """Each kind of model acts as its own predict does."""
 
+import copy
 import random
 from functools import partial
 
@@ -47,7 +48,10 @@ MODELS = {
     "PPO, gSDE": (pendulum, partial(PPO, "MlpPolicy", use_sde=True, **ON_POLICY)),
     "PPO, CNN": (pixels, partial(PPO, "CnnPolicy", **ON_POLICY)),
     "PPO, multi-input": (mixed, partial(PPO, "MultiInputPolicy", **ON_POLICY)),
-    "PPO, MultiDiscrete": (lambda: Noise(Box(0, 9, (3,)), MultiDiscrete([3, 4])), partial(PPO, "MlpPolicy", **ON_POLICY)),
+    "PPO, MultiDiscrete": (
+        lambda: Noise(Box(0, 9, (3,)), MultiDiscrete([3, 4])),
+        partial(PPO, "MlpPolicy", **ON_POLICY),
+    ),
     "PPO, MultiBinary": (lambda: Noise(MultiBinary(5), MultiBinary(3)), partial(PPO, "MlpPolicy", **ON_POLICY)),
     "A2C": (cartpole, partial(A2C, "MlpPolicy")),
     "TRPO": (pendulum, partial(TRPO, "MlpPolicy", n_steps=32, batch_size=32)),
@@ -67,11 +71,17 @@ MODELS = {
 
 def trained(name):
     make_env, make_model = MODELS[name]
-    return make_env, make_model(make_env(), **SMALL).learn(32)
+    arguments = copy.deepcopy(make_model.keywords)  # a model writes to its policy_kwargs
+    return make_env, make_model(make_env(), **arguments, **SMALL).learn(32)
 
 
 def generators():
-    return torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), np.random.get_state()[2], random.getstate()
+    return (
+        torch.get_rng_state().tolist(),
+        np.random.get_state()[1].tolist(),
+        np.random.get_state()[2],
+        random.getstate(),
+    )
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -103,7 +113,9 @@ def test_dqn_explores_at_the_rate_of_the_snapshot(evaluator_for):
     model = DQN("MlpPolicy", make_env := Noise(Box(0, 1, (1,)), gym.spaces.Discrete(2)), **OFF_POLICY, **SMALL)
     model.q_net.q_net[-1].bias.data[:] = torch.tensor([100.0, 0])
     make_env = partial(Noise, make_env.observation_space, make_env.action_space)
-    evaluator = evaluator_for(lambda: gym.wrappers.TimeLimit(make_env(), 1), model, num_trajectories=640, exploration_type="random")
+    evaluator = evaluator_for(
+        lambda: gym.wrappers.TimeLimit(make_env(), 1), model, num_trajectories=640, exploration_type="random"
+    )
     for rate in (0, 0.5, 1):
         model.exploration_rate = rate
         assert evaluator.evaluate().mean == pytest.approx(rate / 2, abs=0.06 * bool(rate))
@@ -111,7 +123,9 @@ def test_dqn_explores_at_the_rate_of_the_snapshot(evaluator_for):
 
 def test_gsde_samples_new_noise_for_each_episode(evaluate):
     model = PPO("MlpPolicy", Noise(Box(1, 1.0001, (3,)), Box(-99, 99, (1,))), use_sde=True, **SMALL)
-    result = evaluate(lambda: Noise(Box(1, 1.0001, (3,)), Box(-99, 99, (1,))), model, max_steps=1, exploration_type="random")
+    result = evaluate(
+        lambda: Noise(Box(1, 1.0001, (3,)), Box(-99, 99, (1,))), model, max_steps=1, exploration_type="random"
+    )
     assert result.returns.std() > 0.5
 
 
@@ -143,7 +157,9 @@ def test_what_does_not_fit_the_model_is_named(evaluate):
         evaluate(lambda: GymEnv("Pendulum-v1"), model)
     with pytest.raises(EvaluationError, match=r"needs action masks.*ActionMasker"):
         evaluate(lambda: Noise(Box(0, 1, (3,)), gym.spaces.Discrete(6)), trained("MaskablePPO")[1])
-    rescaled = evaluate(lambda: gym.wrappers.RescaleAction(pendulum(), np.float32(0), np.float32(1)), model, max_steps=1)
+    rescaled = evaluate(
+        lambda: gym.wrappers.RescaleAction(pendulum(), np.float32(0), np.float32(1)), model, max_steps=1
+    )
     assert set(codes(rescaled.warnings)) == {"different-layer"}
     model.policy.action_net.bias.data[:] = torch.nan
     with pytest.raises(EvaluationError, match=r"'action_net\.bias' holds NaN"):
