@@ -14,16 +14,22 @@ NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
 TIME_LIMIT = 600
 # By how much the final mean return must exceed that of the untrained policy.
 MARGINS = {"quickstart": 200, "sac_mujoco": 5, "recurrent": 100, "dqn_trainer": 50}
+MARGINS |= {"sb3_ppo": 500, "single_file_ppo": 200}
+# The final mean return that a notebook says it trains to.
+STATED = {"sb3_ppo": -300, "single_file_ppo": 475}
 
 # The first Evaluator call of each notebook gets the untrained policy. This notes what it was given.
 _BEFORE = """
-import copy as _copy, rleval_nb as _package
+import rleval_nb as _package
+from rleval_nb.adapters.copies import copy_state as _copy_state
 
 _made = []
 
 class _Noting(_package.Evaluator):
     def __init__(self, env, policy, **options):
-        _made.append((self, env, _copy.deepcopy(policy), options.get("train_env")))
+        kept = {name: options[name] for name in ("train_env", "act", "batched") if name in options}
+        kept |= {"train_env": policy.get_env()} if hasattr(policy, "get_env") else {}
+        _made.append((self, env, _copy_state(policy), kept))
         super().__init__(env, policy, **options)
 
 _package.Evaluator = _Noting
@@ -32,8 +38,8 @@ _AFTER = """
 import json as _json, pathlib as _pathlib
 
 _scores = []
-for _evaluator, _env, _untrained, _training in [each for each in _made if each[0].run.name == _made[0][0].run.name]:
-    with _Noting.__base__(_env, _untrained, train_env=_training) as _check:
+for _evaluator, _env, _untrained, _options in [each for each in _made if each[0].run.name == _made[0][0].run.name]:
+    with _Noting.__base__(_env, _untrained, **_options) as _check:
         _run = _evaluator.run
         _scores.append([_check.evaluate().mean, _run.latest.mean, len(_run.results), len(_run.failures)])
 for _evaluator, *_ in _made:
@@ -66,6 +72,7 @@ def main(names: list[str]) -> int:
         seconds = time.perf_counter() - start
         untrained, final, _, failures = (sum(column) / len(runs) for column in zip(*runs, strict=True))
         ok = final - untrained >= MARGINS[name] and seconds <= TIME_LIMIT and not failures
+        ok &= final >= STATED.get(name, final)
         passed &= ok
         verdict = "ok" if ok else "FAILED"
         print(

@@ -22,7 +22,7 @@ def test_the_samples_run_after_the_readmes_example(page, tmp_path, monkeypatch):
         for sample in samples(each):
             exec(compile(sample, str(each), "exec"), namespace)
             evaluator = namespace["evaluator"]
-            evaluator.shutdown()
+            evaluator.wait(), evaluator.shutdown()
             assert evaluator.run.results and not evaluator.run.failures
     assert (tmp_path / "report.html").exists()
 

@@ -13,12 +13,16 @@ SHORT = {
     "sac_mujoco": "total_frames, frames_per_batch, updates_per_batch = 1_000, 500, 2",
     "recurrent": "total_frames, frames_per_batch = 800, 400",
     "dqn_trainer": "total_frames, frames_per_batch, seeds = 100, 50, 2",
+    "sb3_ppo": "total_timesteps, n_steps = 1_024, 128",
+    "single_file_ppo": "total_steps, horizon = 512, 32",
 }
 EXPECTED = {
     "quickstart": "confirmed at",
     "sac_mujoco": "far outside the training range",
     "recurrent": "LSTM on CartPole",
     "dqn_trainer": "Comparison(verdict=",
+    "sb3_ppo": "Restored:",
+    "single_file_ppo": "on fresh seeds",
 }
 # The short budget's own doing, and the mistake that a notebook makes on purpose.
 ALLOWED = {"dqn_trainer": {"[few-runs]"}, "sac_mujoco": {"[different-layer]", "[out-of-range]"}}

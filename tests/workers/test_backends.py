@@ -403,7 +403,8 @@ def test_ray_in_a_network_namespace():
     probe = ["sh", "-c", " ".join([*isolate, "ip link set lo up"])]
     if subprocess.run(probe, capture_output=True).returncode:
         unavailable("the Ray tests need a network namespace: unshare and ip")
-    tests = [sys.executable, "-m", "pytest", "-qx", "-m", "ray", "-p", "no:cacheprovider", "--tb=short", __file__]
+    files = [path for path in Path(__file__).parents[1].rglob("test_*.py") if "mark.ray" in path.read_text()]
+    tests = [sys.executable, "-m", "pytest", "-qx", "-m", "ray", "-p", "no:cacheprovider", "--tb=short", *files]
     command = [*isolate, "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *tests]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0 and " passed" in done.stdout, done.stdout[-6000:] + done.stderr[-2000:]

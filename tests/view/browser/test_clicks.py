@@ -189,3 +189,41 @@ def test_progress_cancel_failures_and_an_interrupt_during_a_busy_cell(notebook):
     book.command("notebook:interrupt-kernel")
     book.finish()
     assert "failed" in book.run(2) and "3.5" in book.printed(2).split()
+
+
+LEARN = """
+    import os, torch
+    from stable_baselines3.common.callbacks import ConvertCallback
+    from rleval_nb import Evaluator
+    from tests.sb3.helpers import normalised_ppo, pendulum
+
+    torch.set_num_threads(1)
+    model = normalised_ppo()
+    evaluator = Evaluator(pendulum, model, num_trajectories=5, name="PPO", feature_names=["cosine", "sine", "spin"])
+    evaluator
+"""
+UNTIL_STOP = """
+    print("training", flush=True)
+    model.learn(10**9, callback=[evaluator.callback(), ConvertCallback(lambda *_: not os.path.exists("stop"))]);
+"""
+
+
+def test_evaluate_now_works_during_learn_and_shows_vecnormalize(notebook):
+    book = notebook(LEARN, UNTIL_STOP)
+    book.run(0)
+    dashboard = book.dashboard(0)
+    start_training(book)
+    for clicks in (1, 2):
+        button(dashboard, "Evaluate now").click()
+        wait_for_points(dashboard, "returns", "mean", clicks)
+        wait_for_points(dashboard, "count", "count", clicks)
+    counts, steps = trace(dashboard, "count", "count"), trace(dashboard, "returns", "mean", "x")
+    assert book.is_busy and counts[1] > counts[0] > 1_000 and steps[1] > steps[0]
+    book.touch("stop")
+    book.finish()
+    wait_for_points(dashboard, "returns", "mean", 3)  # the final policy
+    screenshot(dashboard, "sb3-light")
+    book.use_theme("dark")
+    dashboard.get_by_role("tab", name="Normalisers").click()
+    expect(plot(dashboard, "inputs")).to_be_visible()
+    screenshot(dashboard, "sb3-dark")
