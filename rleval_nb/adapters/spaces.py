@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from torchrl.envs.libs.gym import _conversion_registry
 
 from rleval_nb.records import Key, as_key
 
@@ -81,28 +80,3 @@ class Leaves:
             return built if isinstance(space, spaces.Dict) else tuple(built.values())
 
         return build(self.space) if self.is_nested else next(values)
-
-
-def torchrl_takes(space: Any, is_action: bool) -> bool:
-    """Whether TorchRL's wrapper turns its values into tensors, and back, without fault."""
-    if isinstance(space, spaces.Dict):
-        return len(space) > is_action and all(torchrl_takes(each, is_action) for each in space.values())
-    if isinstance(space, spaces.Tuple):  # it stacks the members
-        if not (len(space) and all(isinstance(each, _ARRAYS) and torchrl_takes(each, is_action) for each in space)):
-            return False
-        sizes = {
-            (type(each), each.shape, each.dtype, str(getattr(each, "n", getattr(each, "nvec", 0)))) for each in space
-        }
-        return len(sizes) == 1
-    if isinstance(space, spaces.MultiDiscrete):
-        return space.nvec.ndim == 1 and len(space.nvec) > is_action
-    if isinstance(space, spaces.MultiBinary):
-        return isinstance(space.n, int) and space.n > is_action
-    if isinstance(space, spaces.Sequence):
-        return space.stack and not is_action and isinstance(space.feature_space, spaces.Box)
-    is_registered = any(isinstance(space, cls) for cls in _conversion_registry if isinstance(cls, type))  # by the user
-    return (
-        is_registered
-        or isinstance(space, spaces.Box | spaces.Discrete)
-        or (isinstance(space, spaces.Text) and not is_action)
-    )

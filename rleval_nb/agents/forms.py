@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Dict, Discrete, Tuple
 from tensordict import TensorDict, TensorDictBase
 
 from rleval_nb.adapters.draws import unredirected
@@ -48,7 +48,7 @@ def _no_action(value: object, leaf: Leaf, rows: int | None = None) -> Evaluation
     each = "" if rows is None else f" for each of {rows} episodes"
     return EvaluationError(
         f"The policy returned {_described(value)}{where}, where the env takes one of {leaf.space}{each}. Return the "
-        "action alone: take [0] of a tuple such as (action, log_prob), and the argmax of scores."
+        "action alone: take [0] of a tuple such as (action, log_prob), and argmax(-1) of scores."
     )
 
 
@@ -61,6 +61,16 @@ def _numbers(value: Any, leaf: Leaf, rows: int | None = None) -> np.ndarray:
     if values.dtype.kind not in "biuf" or values.size != math.prod(shape):
         raise _no_action(value, leaf, rows)
     return values
+
+
+def _unstacked(space: object, actions: Any) -> object:
+    """A Tuple's members may come as one tensor, which has rows first."""
+    if isinstance(space, Dict) and isinstance(actions, Mapping | TensorDictBase):
+        return {name: _unstacked(space.spaces.get(name), each) for name, each in actions.items()}
+    if isinstance(space, Tuple) and isinstance(actions, np.ndarray | torch.Tensor):
+        actions = [*actions.swapaxes(0, 1)] if actions.shape[1:2] == (len(space),) else []
+    is_tuple = isinstance(space, Tuple) and isinstance(actions, list | tuple)
+    return tuple(map(_unstacked, space, actions)) if is_tuple else actions  # type: ignore[call-overload]
 
 
 class GymForm(Form):
@@ -121,7 +131,7 @@ class GymForm(Form):
             found[row] = self._actions.nest(lambda leaf: mended.get((row, leaf), leaf.pick(found[row])))  # noqa: B023
 
     def put_tensors(self, batch: Batch, actions: object) -> None:
-        rows = batch.shape(())[0]
+        rows, actions = batch.shape(())[0], _unstacked(self._actions.space, actions)
         for leaf in self._actions:
             value = self._picked(actions, leaf)
             if leaf.is_array:

@@ -80,6 +80,14 @@ class ModuleAgent(TorchAgent):
         entries = {key: cast(batch.tensor(key, self.device), self._dtype) for key in self._inputs}
         return [_nested(entries)] if self._takes_all else list(entries.values())
 
+    def _stacked(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
+        """TorchRL takes the members of a Tuple action as one tensor."""
+        actions = self.context.specs.actions
+        if len(actions) != 1 or actions[0].one_hot or actions[0].shape[:1] != (len(values),):
+            return values
+        are_members = all(isinstance(each, torch.Tensor) and each.shape[1:] == actions[0].shape[1:] for each in values)
+        return (torch.stack(values, 1),) if are_members else values
+
     def act(self, batch: Batch, infos: Callable[[], Infos]) -> None:
         arguments = self._arguments(batch)
         with self._sparing():
@@ -87,7 +95,7 @@ class ModuleAgent(TorchAgent):
         is_mapping = isinstance(output, Mapping | TensorDictBase)
         if self._form and self._gives_all and (is_mapping or len(self._outputs) != 1 or isinstance(output, tuple)):
             return self._form.put_tensors(batch, output)
-        values = output if isinstance(output, tuple) else (output,)
+        values = self._stacked(output) if isinstance(output, tuple) else (output,)
         entries = zip(self._outputs, values, strict=False)
         if is_mapping:
             entries = TensorDict(output).items(True, True)  # leaves, or a group would replace the env's own

@@ -17,7 +17,8 @@ from rleval_nb.envs import transforms
 from rleval_nb.envs.base import EnvBatch, Specs, Unsupported
 from rleval_nb.envs.batch import CPU, ArrayBatch, Batch, Step
 from rleval_nb.envs.gym_rows import RawStep
-from rleval_nb.envs.instances import Instances, SingleGymWrapper
+from rleval_nb.envs.instances import Instances
+from rleval_nb.envs.torchrl_views import SingleGymWrapper
 from rleval_nb.envs.layout import describe
 from rleval_nb.envs.parity import untrue_layer
 from rleval_nb.records import Key

@@ -2,50 +2,27 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import gymnasium as gym
-from gymnasium.vector import AutoresetMode
-from torchrl.envs import DoubleToFloat, EnvBase, GymWrapper, TransformedEnv
+from torchrl.envs import EnvBase
 
 from rleval_nb.adapters import compiling, sb3, stacks
 from rleval_nb.adapters.isolation import Draws, Stream
 from rleval_nb.adapters.logs import Logs
-from rleval_nb.adapters.spaces import torchrl_takes
-from rleval_nb.envs import claims, guards, recorders, vec_envs, vmas
+from rleval_nb.envs import claims, guards, recorders, torchrl_views, vec_envs, vec_wrappers, vmas
 from rleval_nb.envs.loans import Loans, Watch
 from rleval_nb.envs.vec_wrappers import Recipe
 from rleval_nb.errors import Cancelled, EvaluationError
 from rleval_nb.normalizers import freezing
 from rleval_nb.records import Finding, Key
 
-
-class _Spaces(gym.Env[Any, Any]):
-    """The spaces of one row of a vector env. TorchRL refuses to wrap Gymnasium's default kind."""
-
-    def __init__(self, env: gym.vector.VectorEnv) -> None:
-        self.observation_space, self.action_space = env.single_observation_space, env.single_action_space
-
-
-class SingleGymWrapper(GymWrapper):
-    _is_batched = False  # to find that out, TorchRL would import Stable-Baselines3
-
-
-def _is_simple(space: gym.Space[Any]) -> bool:
-    return isinstance(space, gym.spaces.Box | gym.spaces.Discrete)
-
-
-def _defeats_torchrl(env: Any) -> bool:
-    """Whether it is an env that TorchRL's wrapper would fail on."""
-    if not isinstance(env, gym.Env | gym.vector.VectorEnv):
-        return True  # it has, or had, VecEnv wrappers
-    observations, actions = vec_envs.single_spaces(env)
-    if isinstance(env, gym.vector.VectorEnv) and env.metadata.get("autoreset_mode") != AutoresetMode.SAME_STEP:
-        parts = observations.values() if isinstance(observations, gym.spaces.Dict) else [observations]
-        return not all(map(_is_simple, (*parts, actions)))
-    return not (torchrl_takes(observations, False) and torchrl_takes(actions, True))
+IS_TRAINING_ENV = (
+    "The evaluation env is the training env, or shares a transform with it, so evaluating would change training. "
+    "Pass a function that builds a new env with new transforms or wrappers."
+)
 
 
 class Sharing(NamedTuple):
@@ -94,7 +71,7 @@ class Instances:
                 raise EvaluationError(f"The worker does not know the env's id: {error} {cure}") from error
         self._guards_seeds = self.draws.undid_seeding  # watching is slow, so stop if nothing showed
         if not self._is_env(env):
-            cure = "Return a TorchRL or a Gymnasium env, or a VecEnv."
+            cure = "Return a TorchRL or a Gymnasium env, or a VecEnv. Put PettingZoo's in TorchRL's PettingZooWrapper."
             raise EvaluationError(f"The env factory returned a {type(env).__name__}. {cure}")
         if vmas.simulator_of(stacks.unwrap(env).base) and not self.draws.owns_process:
             vmas.shared_state()[: len(vmas_state)], self.built_vmas = vmas_state, True
@@ -103,10 +80,7 @@ class Instances:
     def _add(self) -> bool:
         env = self._source if self._is_env(self._source) else self._build()
         if self._sharing and self._sharing.is_training_env(env):
-            raise EvaluationError(
-                "The evaluation env is the training env, or shares a transform with it, so evaluating would change "
-                "training. Pass a function that builds a new env with new transforms."
-            )
+            raise EvaluationError(IS_TRAINING_ENV)
         core = vec_envs.core_of(env)
         if not self._envs and self._sharing and self._sharing.loans.knows(env):
             self._lent, self.is_borrowed = env, True
@@ -162,11 +136,17 @@ class Instances:
     def is_native(self) -> bool:
         """Whether it is a Gymnasium env or a VecEnv that is to be stepped without TorchRL."""
         is_raw = isinstance(self.first, stacks.ENV_TYPES) and not isinstance(self.first, EnvBase)
-        return is_raw and (self.wants_gymnasium or _defeats_torchrl(self.first))
+        return is_raw and (self.wants_gymnasium or not self._suits_torchrl)
+
+    @cached_property
+    def _suits_torchrl(self) -> bool:
+        return torchrl_views.takes_env(self.first)
 
     @property
     def is_stale(self) -> bool:
-        """Whether the first env is a copy of the user's, or should be one, and so has to be made afresh."""
+        """Whether the first env copies the user's or its statistics, or should, and so has to be made afresh."""
+        if self._lent is not None and vec_wrappers.keeps_statistics(self._lent, self.vec_wrappers):
+            return True
         return bool(self._sharing and self._lent is not None and self._sharing.loans.sign_of_use(self._lent))
 
     @property
@@ -175,10 +155,15 @@ class Instances:
 
     @cached_property
     def view(self) -> EnvBase:
-        """The first env as a TorchRL env, for its specs. An env of another library stays as it is."""
-        if self.is_native:
-            return self.first
-        return self.as_torchrl(_Spaces(self.first) if isinstance(self.first, gym.vector.VectorEnv) else self.first)
+        """The first env as a TorchRL env, for its specs. One that TorchRL cannot describe stays as it is."""
+        first = self.first
+        if not self.is_native and not isinstance(first, gym.vector.VectorEnv):
+            return self.as_torchrl(first)
+        if isinstance(first, gym.Env | gym.vector.VectorEnv) and not self.wants_gymnasium:
+            with suppress(Exception) if self.is_native else nullcontext():
+                # TorchRL refuses to wrap Gymnasium's default kind of vector env.
+                return torchrl_views.view_of(torchrl_views.Sampler(*vec_envs.single_spaces(first)))
+        return first
 
     def freeze(self, frozen: freezing.Frozen) -> set[str]:
         """Begins an evaluation. Returns the ids of the states that found their transform."""
@@ -206,11 +191,7 @@ class Instances:
         if not isinstance(env, gym.Env | gym.vector.VectorEnv):
             return env
         if id(env) not in self._wrapped:
-            wrapped: Any = (SingleGymWrapper if isinstance(env, gym.Env) else GymWrapper)(
-                env, categorical_action_encoding=True
-            )
-            vars(wrapped)["close"] = lambda **_: None  # or collecting it would close an env that is not its own
-            self._wrapped[id(env)] = TransformedEnv(wrapped, DoubleToFloat(), auto_unwrap=False)
+            self._wrapped[id(env)] = torchrl_views.view_of(env)
         return self._wrapped[id(env)]
 
     def release(self) -> None:
@@ -235,7 +216,8 @@ class Instances:
         built, self._envs = self._envs, []
         self._wrapped.clear()
         self._guarded.clear()
-        vars(self).pop("view", None)
+        for name in ("view", "_suits_torchrl"):
+            vars(self).pop(name, None)
         with ExitStack() as closing:  # one broken env must not keep the others open
             for env in built if self._is_copy or not self.is_borrowed else ():
                 closing.callback(stacks.close, env)

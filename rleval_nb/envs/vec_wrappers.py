@@ -107,6 +107,12 @@ def _covers(training: Recipe, own: Recipe) -> bool:
     return {name for name, _ in own} - idle <= {name for name, _ in training}
 
 
+def keeps_statistics(env: object, training: Recipe) -> bool:
+    """Whether ``wrap`` copies those of the env's own VecNormalize."""
+    own = wrappers_of(env)
+    return any(isinstance(each, sb3.VecNormalize) for each in own) and not _covers(training, recipe_of(own))
+
+
 def wrap(venv: Any, own: Sequence[Any], training: Recipe) -> Any:
     """Puts new wrappers around ``venv``: training's, unless the evaluation env's ``own`` go beyond those."""
     from stable_baselines3.common import vec_env

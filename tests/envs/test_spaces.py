@@ -249,3 +249,47 @@ def test_a_random_policy_counts_from_the_start(evaluate):
 def test_a_reward_sum_may_be_among_the_rewards(evaluate):
     result = evaluate(lambda: TransformedEnv(GymWrapper(Countdown()), RewardSum(reward_spec=True)), linear())
     assert result.returns.tolist() == lengths(20)
+
+
+UNEQUAL = spaces.Tuple([spaces.Discrete(2), spaces.Discrete(3)])
+
+
+@pytest.mark.parametrize("rows", [2, 4])
+def test_a_tuple_action_may_be_one_tensor_with_rows_first_or_a_tuple(evaluate, rows):
+    class Paying(Echo):
+        def step(self, action):
+            observation, _, *rest = super().step(tuple(map(int, action)))
+            return observation, action[0] + 10 * action[1], *rest
+
+    def high(observations):
+        return (observations > 4).long()
+
+    make = partial(Paying, BOX, UNEQUAL)
+    for options in (
+        {"policy": Acting(lambda self, x: high(x))},
+        {"policy": Acting(lambda self, x: high(x).unbind(1))},
+        {"policy": TensorDictModule(high, ["observation"], ["action"])},
+        {"act": high, "batched": True},
+    ):
+        result = evaluate(make, num_trajectories=rows, **options)
+        assert result.returns.tolist() == by_hand(make(), lambda o: tuple(o > 4), range(rows))
+
+
+def test_a_tuple_observation_is_stacked_only_where_torchrl_can(evaluate):
+    def seen(space):
+        module = Acting(lambda self, x: torch.full((2, 1), float(x.ndim if torch.is_tensor(x) else 0)))
+        make = partial(Echo, space, spaces.Box(0, 9, (1,)), exact=False)
+        return evaluate(make, module, num_trajectories=2, metrics_fn=lambda td: {"a": td["action"].max()})["eval/a"]
+
+    assert seen(spaces.Tuple([spaces.Tuple([BOX, BOX])] * 2)) == 4
+    assert seen(spaces.Tuple([BOX, spaces.Box(0, 5, (2,))])) == 0
+
+
+@pytest.mark.parametrize("space", [spaces.Dict(u=BOX), spaces.MultiDiscrete([[2, 3]]), spaces.MultiBinary(1)], ids=str)
+def test_a_factory_gets_specs_where_torchrl_has_them(evaluate, space):
+    def factory(env):
+        return TensorDictModule(lambda x: env.action_spec.zero([len(x)]), ["observation"], [env.action_key])
+
+    make, zero = partial(Echo, BOX, space, exact=False), gym.vector.utils.create_empty_array(space, 1)
+    result = evaluate(make, policy_factory=factory, num_trajectories=3)
+    assert result.returns.tolist() == by_hand(make(), lambda o: row_of(zero, 0), range(3))
