@@ -24,7 +24,9 @@ from rleval_nb.engine.backlog import BUSY_POLICIES, Origin
 from rleval_nb.engine.engine import Engine, Refused
 from rleval_nb.engine.requests import CONFIRMATION_EPISODES, Confirm, Replay, Request, Score, T
 from rleval_nb.engine.scoring import Scorer, episode_table
-from rleval_nb.errors import require_extra
+from rleval_nb.envs.instances import IS_TRAINING_ENV
+from rleval_nb.envs.registry import is_env
+from rleval_nb.errors import EvaluationError, require_extra
 from rleval_nb.normalizers.registry import kind_of
 from rleval_nb.records import Event, Finding, Key, Notice, Tags, Takeover
 from rleval_nb.result import ReplayResult, Result
@@ -99,7 +101,8 @@ class Evaluator:
 
     Raises:
         TypeError, ValueError: An argument is wrong. The message names it.
-        EvaluationError: ``policy`` cannot be copied apart from the original, or training has an unknown VecEnv wrapper.
+        EvaluationError: ``policy`` cannot be copied apart from the original, training has an unknown VecEnv wrapper,
+            or ``env`` is the model's own.
         RuntimeError: ``run_dir`` is damaged, foreign, or being written by another process.
     """
 
@@ -202,6 +205,8 @@ class Evaluator:
             mute=muted,
         )
         self._sources = Sources(policy, train_env)
+        if train_env is None and is_env(env) and self._sources.is_training_env(env):  # the model's own
+            raise EvaluationError(IS_TRAINING_ENV)
         worker = workers.worker_factory(config, self._sources.is_training_env)
 
         # All arguments are good, so an earlier evaluator can now be asked to make way.

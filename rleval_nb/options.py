@@ -96,11 +96,13 @@ def agent_for(policy: object, policy_factory: object) -> type[Agent] | None:
     if policy is not None and policy_factory is not None:
         raise ValueError("Provide either `policy` or `policy_factory`, not both. Pass policy or policy_factory.")
     check_callables(policy_factory=policy_factory)
+    if isinstance(policy, str):
+        raise TypeError("policy must be callable, and a str is not. The env comes first: Evaluator(env, policy).")
     if (kind := kind_of(policy)) is None and policy is not None:
         raise TypeError(f"policy must be callable, and a {type(policy).__name__} is not. {how_to_act(policy)}")
     if _lacks_forward(policy):
         raise TypeError(
-            f"The policy, a {type(innermost(policy)).__name__}, has no forward. {how_to_act(innermost(policy))}"
+            f"The policy's class, {type(innermost(policy)).__name__}, has no forward. {how_to_act(innermost(policy))}"
         )
     return kind
 

@@ -92,6 +92,6 @@ def differing(a: Mapping[str, object], b: Mapping[str, object]) -> list[str]:
     return [name for name in a if name in b and a[name] != b[name]]
 
 
-def checksum(tensors: Mapping[str, torch.Tensor]) -> int:
+def checksum(tensors: Mapping[str, torch.Tensor | np.ndarray]) -> int:
     """Of weights, in whatever order they come."""
     return sum(zlib.crc32(name.encode(), _array(tensor) or 0) for name, tensor in tensors.items()) % 2**32

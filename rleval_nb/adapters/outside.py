@@ -18,7 +18,8 @@ from rleval_nb.adapters.weights import Weights, modules_of
 OWN = "policy"  # begins the name of whatever is reached through the policy's own attributes
 
 Path = tuple[Any, ...]  # a variable, then attributes, and keys in tuples of one
-_DATA = (*CONTAINERS, np.ndarray, np.generic, torch.Tensor, bool, int, float, str, types.NoneType)
+_TABLES = (*CONTAINERS, np.ndarray, torch.Tensor)
+_DATA = (*_TABLES, np.generic, bool, int, float, str, types.NoneType)
 _MUTATORS = {"append", "appendleft", "extend", "add", "update", "setdefault", "pop", "popleft", "clear", "insert"}
 _MUTATORS |= {"zero_", "fill_", "copy_", "fill"}
 _MISSING = object()
@@ -100,6 +101,9 @@ class _Walk:
                 found[variable] = (f"{function.__name__}'s {variable}", cell.cell_contents)
             except ValueError:  # not assigned yet
                 continue
+        defaults = zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1], strict=False)
+        for variable, value in (*defaults, *(function.__kwdefaults__ or {}).items()):
+            found[variable] = (f"{function.__name__}'s {variable}", value)
         if owner is not None and code.co_argcount:
             found[code.co_varnames[0]] = (name, owner)
         return found
@@ -139,15 +143,25 @@ class _Walk:
                         self.call(value, found)
 
     def call(self, target: Any, name: str, owner: object = None) -> None:
-        if isinstance(target, types.MethodType):
-            self.call(target.__func__, name, target.__self__)
-        elif isinstance(target, partial | staticmethod):
-            self.call(target.func if isinstance(target, partial) else target.__func__, name)
+        if isinstance(target, types.MethodType):  # with an owner, it is another object's method that gets the policy
+            self.call(target.__func__, name if owner is None else type(target.__self__).__name__, target.__self__)
+        elif isinstance(target, staticmethod):
+            self.call(target.__func__, name)
+        elif isinstance(target, partial):
+            self.call(target.func, name if owner is None else "partial")
+            for key, value in (*enumerate(target.args), *target.keywords.items()):
+                if not isinstance(value, nn.Module):
+                    label = f"{getattr(target.func, '__name__', name)}'s argument {key}"
+                    (self.read if isinstance(value, _DATA) else self.objects)[label] = value
         elif isinstance(target, types.FunctionType):
             self._function(inspect.unwrap(target), owner, name)
         elif callable(target) and not isinstance(target, type) and not is_library(type(target)):
             entry = "forward" if isinstance(target, nn.Module) else "__call__"
-            self.call(inspect.getattr_static(type(target), entry, None), name, target)
+            self.call(
+                inspect.getattr_static(type(target), entry, None),
+                name if owner is None else type(target).__name__,
+                target,
+            )
 
 
 def _entries(policy: object) -> Iterator[tuple[object, str]]:
@@ -181,11 +195,12 @@ def outside_writes(policy: object) -> set[str]:
     return walk.written & walk.read.keys()
 
 
-def outside_state(policy: object, weights: Weights | None = None) -> dict[str, int]:
+def outside_state(policy: object, weights: Weights | None = None, only_tables: bool = False) -> dict[str, int]:
     """Fingerprints by name. What the code itself writes to is its memory or its output, and is left out."""
     walk = _walk(policy)
     left_out = walk.written | {f"{OWN}.{name}" for name in (weights.attributes if weights else ())}
     # Any attribute of a module may be among its extra state.
     extra = tuple(f"{OWN}.{name}".rstrip(".") + "." for name in (weights.extra_state if weights else ()))
     read = {k: value for k, value in walk.read.items() if not (k.endswith(".training") or k.startswith(extra))}
-    return fingerprints({name: value for name, value in read.items() if name not in left_out})
+    kinds = _TABLES if only_tables else _DATA
+    return fingerprints({k: value for k, value in read.items() if k not in left_out and isinstance(value, kinds)})

@@ -5,6 +5,7 @@ import functools
 import inspect
 import sys
 import types
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -26,7 +27,8 @@ CALLS = frozenset({"forward", "__call__"})
 
 def is_library(owner: object) -> bool:
     """Whether a class or function comes from Python or from a library that we know."""
-    return str(getattr(owner, "__module__", None)).partition(".")[0] in _LIBRARIES
+    module = str(getattr(owner, "__module__", None))
+    return module.partition(".")[0] in _LIBRARIES and not module.startswith(sb3.EXAMPLE_ENVS)
 
 
 def is_library_module(value: object) -> bool:
@@ -75,6 +77,16 @@ def _methods(cls: type, names: frozenset[str]) -> Iterator[object]:
                 yield function
 
 
+def names_in(items: Iterable[object]) -> frozenset[str]:
+    """The attributes and globals that the user's functions among them mention."""
+    functions = (each for each in items if isinstance(each, types.FunctionType) and not is_library(each))
+    return frozenset(name for each in functions for name in inspect.unwrap(each).__code__.co_names)
+
+
+def names_behind(cls: type, method: str) -> frozenset[str]:
+    return names_in(_methods(cls, frozenset({method})))
+
+
 def _neighbours(item: Any, methods: frozenset[str]) -> Iterator[object]:
     if isinstance(item, types.FunctionType):
         yield from used_by(item)
@@ -89,7 +101,7 @@ def _neighbours(item: Any, methods: frozenset[str]) -> Iterator[object]:
     elif type(item) in (list, tuple, set, frozenset):
         yield from item
     elif isinstance(item, dict):
-        yield from list(item.values())
+        yield from (item.default_factory if isinstance(item, defaultdict) else None, *list(item.values()))
     elif isinstance(item, type | types.ModuleType | torch.Tensor):
         return
     elif isinstance(item, nn.Module | types.SimpleNamespace) or not is_library(type(item)):

@@ -6,15 +6,17 @@ import sys
 import weakref
 from abc import ABC
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from rleval_nb.adapters.patches import patched
 
 PACKAGES = ("stable_baselines3", "sb3_contrib")
+EXAMPLE_ENVS = tuple(f"{name}.common.envs" for name in PACKAGES)  # some draw from NumPy's global generator
 # What a model needs for training alone. Some of it is huge, and some cannot be copied.
 TRAINING_PARTS = ("env", "_vec_normalize_env", "replay_buffer", "rollout_buffer", "_logger")
 
@@ -74,6 +76,11 @@ def sparing_generators() -> Iterator[None]:
             for module, name, generator in calls:
                 patches.enter_context(patched(module, name, partial(_unless_stock, getattr(generator, name))))
         yield
+
+
+def exploring_apart() -> AbstractContextManager[None]:
+    """On this thread, the ``predict`` of DQN draws from torch, which follows the episode's seed, and not from NumPy."""
+    return patched(np.random, "rand", partial(_unless_stock, lambda *shape: torch.rand(shape).numpy()))
 
 
 @contextmanager

@@ -1,10 +1,12 @@
 """The state that ``act`` gets, as weights: a whole copy, and by dotted name the parts that a file can hold."""
 
+import copy
 import types
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from enum import Enum
+from functools import cached_property, partial
 from typing import Any
 
 import gymnasium as gym
@@ -14,11 +16,12 @@ from tensordict import TensorDict
 from torch import nn
 
 from rleval_nb.adapters import sb3, stacks, weights
-from rleval_nb.adapters.copies import CODE, DICTS, copy_state, is_plain, size_of
+from rleval_nb.adapters.copies import CODE, attributes, copy_state, size_of, slot_names
 from rleval_nb.adapters.draws import unredirected
 from rleval_nb.adapters.fingerprints import GENERATORS
-from rleval_nb.adapters.references import is_library
-from rleval_nb.adapters.torch_internals import MODULE_INTERNALS, uncompiled
+from rleval_nb.adapters.references import is_installed, is_library, names_behind
+from rleval_nb.adapters.tables import DICTS, is_plain, numbers_in
+from rleval_nb.adapters.torch_internals import MODULE_INTERNALS, as_array, uncompiled
 from rleval_nb.adapters.weights import Weights, join
 from rleval_nb.errors import EvaluationError, listed, message_of
 
@@ -27,6 +30,7 @@ Skeleton = Mapping[str, object]  # by name, the objects and containers that a fi
 # Training does not teach these anything. Generators are seeded afresh for each episode.
 _SETTINGS = (gym.Space, torch.device, torch.dtype, np.dtype, torch.optim.Optimizer, *GENERATORS)
 _LEAVES = (torch.Tensor, nn.Parameter, TensorDict)
+_ARRAYS = (np.ndarray, torch.Tensor)
 _IS_PYTHON_CLASS = 1 << 9
 
 
@@ -41,26 +45,49 @@ class State(Weights):
     def nbytes(self) -> int:
         return size_of((self.tensors, self.attributes) if self.whole is None else self.whole)
 
+    def numbers(self) -> Mapping[str, torch.Tensor | np.ndarray]:
+        found = ((name, *each) for name, value in self.attributes.items() for each in enumerate(numbers_in(value)))
+        return {
+            **self.tensors,
+            **{f"{name}[{index}]": values for name, index, values in found if 0 not in values.shape},
+        }
+
+
+def model_parts(model: Any) -> dict[str, Any]:
+    """What the ``predict`` of a Stable-Baselines3 model reads besides its policy."""
+    names = (names_behind(type(model), "predict") | {"exploration_rate"}) - {"policy", *sb3.TRAINING_PARTS}
+    return {name: each for name, each in vars(model).items() if name in names and not isinstance(each, CODE)}
+
+
+def _is_opaque(value: Any) -> bool:
+    """Whether its attributes are not what it is made of."""
+    cls = type(value)
+    is_python = all(base.__flags__ & _IS_PYTHON_CLASS for base in cls.__mro__[:-1]) or cls is types.SimpleNamespace
+    has_own_format = is_installed(value) and any("__getstate__" in vars(base) for base in cls.__mro__[:-1])
+    is_empty = not (hasattr(value, "__dict__") or slot_names(value.__class__))
+    return not is_python or is_empty or has_own_format or isinstance(value, (Enum, *stacks.ENV_TYPES))
+
 
 def _members(value: Any) -> dict[Any, Any] | None:
     """None for what cannot be taken apart."""
     if isinstance(value, sb3.BaseAlgorithm):
-        return {"policy": value.policy}
+        return {"policy": value.policy, **model_parts(value)}
     if isinstance(value, nn.Module):
         own = {} if is_library(type(value)) else vars(value)
         names = [name for name, each in own.items() if name not in MODULE_INTERNALS and not isinstance(each, CODE)]
         return dict(value._modules.items()) | {name: own[name] for name in names}
-    if type(value) in DICTS or isinstance(value, list | tuple):
-        return dict(value.items() if isinstance(value, dict) else enumerate(value))
-    is_python = all(base.__flags__ & _IS_PYTHON_CLASS for base in type(value).__mro__[:-1])
-    if (is_python or type(value) is types.SimpleNamespace) and not isinstance(value, stacks.ENV_TYPES):
-        return dict(vars(value)) if hasattr(value, "__dict__") and not hasattr(value, "_value_") else None
-    return None
+    if type(value) in DICTS:  # a table with keys that no file can hold
+        return None if is_plain(list(value.values()), _LEAVES) and not is_plain(list(value)) else dict(value)
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    return None if _is_opaque(value) else attributes(value)
 
 
 def _shape_of(value: object, members: Mapping[object, object]) -> object:
-    if isinstance(value, dict):
-        return frozenset(name for name, each in members.items() if not is_plain(each, _LEAVES))
+    if isinstance(value, dict):  # plain values may come later, under keys that a dotted name gives back
+        return frozenset(
+            k for k, each in members.items() if not is_plain(each, _LEAVES) or type(k) is not str or "." in k
+        )
     return len(members) if isinstance(value, list | tuple) else type(value).__name__
 
 
@@ -78,7 +105,7 @@ class _Parts:
         if is_plain(value, _LEAVES):
             self.state.attributes[path] = value
             return
-        if id(value) in self._seen and (is_child or not isinstance(value, nn.Module)):
+        if id(value) in self._seen and path not in (self._known or ()):  # two parts may since have become one
             return
         self._seen.add(id(value))
         if (members := _members(value)) is not None:
@@ -91,8 +118,7 @@ class _Parts:
             self.state.extra_state.update({join(path, n): each for n, each in weights.extra_state_of(value).items()})
         children = value._modules if isinstance(value, nn.Module) else ()
         for name, member in members.items():
-            if name in children or id(member) not in self._seen:
-                self._add(member, join(path, str(name)), name in children)
+            self._add(member, join(path, str(name)), name in children)
 
 
 def _uncopyable(value: object, path: str, depth: int = 8) -> str:
@@ -122,27 +148,37 @@ def parts_by_name(duplicate: object, known: Skeleton | None = None) -> State:
     return _Parts(duplicate, known).state
 
 
-def _filled(target: Any, value: Any) -> Any:
+def _filled(target: Any, value: Any, written: dict[int, object]) -> Any:
     """``target`` with the value in it, or a copy of the value where that cannot be done in place."""
+    if id(target) in written:  # under another name, and perhaps with other values
+        if (
+            isinstance(target, _ARRAYS)
+            and isinstance(value, _ARRAYS)
+            and np.array_equal(as_array(target), as_array(value))
+        ):
+            return target
+        target = copy_state(target) if isinstance(target, TensorDict | torch.Tensor) else copy.copy(target)
+    written[id(target)], fill = target, partial(_filled, written=written)
     if isinstance(target, np.ndarray) and isinstance(value, np.ndarray):
         if (target.shape, target.dtype) == (value.shape, value.dtype) and target.flags.writeable:
             np.copyto(target, value)
             return target
     elif isinstance(target, torch.Tensor) and isinstance(value, torch.Tensor):
-        return target.copy_(value) if target.shape == value.shape else copy_state(value, target.device)
+        fits = (target.shape, target.dtype) == (value.shape, value.dtype)
+        return target.copy_(value) if fits else copy_state(value, target.device)
     elif isinstance(target, TensorDict) and isinstance(value, TensorDict):
         return target.update_(value)
     elif isinstance(target, dict) and isinstance(value, dict):
         old, new = dict(target), isinstance(target, defaultdict) and target.default_factory
         target.clear()
         for key, item in value.items():  # only the factory knows what kind of dict an inner one is
-            target[key] = _filled(old[key] if key in old else new() if new and isinstance(item, dict) else None, item)
+            target[key] = fill(old[key] if key in old else new() if new and isinstance(item, dict) else None, item)
         return target
     elif isinstance(target, list) and isinstance(value, list):
-        target[:] = map(_filled, [*target, *[None] * len(value)], value)
+        target[:] = map(fill, [*target, *[None] * len(value)], value)
         return target
     elif isinstance(target, tuple) and isinstance(value, tuple) and len(target) == len(value):
-        return _with_members(target, dict(enumerate(map(_filled, target, value))))
+        return _with_members(target, dict(enumerate(map(fill, target, value))))
     elif isinstance(value, int | float | str | bytes | np.generic | None):
         return target if type(target) is type(value) and target == value else value
     return value.copy() if type(value) is np.ndarray else copy_state(value)
@@ -154,6 +190,9 @@ def _with_members(target: Any, members: Mapping[Any, object]) -> Any:
     if isinstance(target, tuple):
         return getattr(target, "_make", tuple)(members.values()) if changed else target
     for name, each in changed.items():
+        if name in slot_names(target.__class__):
+            object.__setattr__(target, name, each)
+            continue
         is_child = isinstance(target, nn.Module) and name in target._modules
         (target if isinstance(target, list | dict) else target._modules if is_child else vars(target))[name] = each
     return target
@@ -163,7 +202,7 @@ class _Restorer:
     def __init__(self, state: State) -> None:
         self._state, self._seen, self._missing = state, set[int](), list[str]()
         self._values = state.attributes | ({} if state.whole is None else state.unstored)
-        self._tensors = dict(state.tensors)
+        self._tensors, self._written = dict(state.tensors), dict[int, object]()
 
     def _load_module(self, module: nn.Module, path: str) -> None:
         own = {name: join(path, name) for name in weights.tensors_of(module)}
@@ -175,14 +214,14 @@ class _Restorer:
     def _additions(self, path: str) -> Iterator[tuple[str, object]]:
         """Attributes and keys that the target has yet to get."""
         for whole in [each for each in self._values if each and each.rpartition(".")[0] == path]:
-            yield whole.rpartition(".")[2], _filled(None, self._values.pop(whole))
+            yield whole.rpartition(".")[2], _filled(None, self._values.pop(whole), {})
 
     def restored(self, target: Any, path: str, is_child: bool = False) -> Any:
         if isinstance(target, _SETTINGS):
             self._values.pop(path, None)
             return target
         if path in self._values:
-            return _filled(target, self._values.pop(path))
+            return _filled(target, self._values.pop(path), self._written)
         if is_plain(target, _LEAVES) or path in self._state.unstored or id(target) in self._seen:
             self._missing += [path] * (weights.is_array(target) and path not in self._state.unstored)
             return target
@@ -203,6 +242,21 @@ class _Restorer:
         if problems:
             cure = "Pass a policy with the structure of the one that was evaluated."
             raise EvaluationError(f"The snapshot does not fit the policy: {'; '.join(problems)}. {cure}")
+
+
+def load_plain(given: Any, parts: Mapping[str, object]) -> dict[str, Any]:
+    """``parts`` with the values that ``as_plain`` took from others like them."""
+    state = State(
+        given["tensors"], given["extra_state"], given["attributes"], unstored=dict.fromkeys(given["unstored"])
+    )
+    return vars(restore(state, types.SimpleNamespace(**parts)))
+
+
+def as_plain(parts: Mapping[str, object]) -> dict[str, Any]:
+    """A copy of all that a file can hold of them, with the names of the rest."""
+    state = parts_by_name(copy_or_refuse(types.SimpleNamespace(**parts)))
+    held = {"tensors": state.tensors, "extra_state": state.extra_state, "attributes": state.attributes}
+    return held | {"unstored": list(state.unstored)}
 
 
 def restore(state: State, target: object) -> Any:

@@ -34,6 +34,10 @@ class Weights:
     extra_state: dict[str, object] = field(default_factory=dict)  # by module name
     attributes: dict[str, object] = field(default_factory=dict)  # plain values on the user's own modules
 
+    def numbers(self) -> Mapping[str, torch.Tensor | np.ndarray]:
+        """What training changes."""
+        return self.tensors
+
     def flat_state(self) -> dict[str, object]:
         """The tensors together with the entries of the root module's extra state."""
         extra = self.extra_state.get("")

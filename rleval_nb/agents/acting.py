@@ -3,15 +3,21 @@
 import inspect
 import types
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Self
 
 from tensordict import TensorDictBase
 from torch import nn
 
 from rleval_nb.adapters import states
+from rleval_nb.adapters.copies import parts_of
+from rleval_nb.adapters.outside import OWN, outside_state
 from rleval_nb.adapters.references import is_library
 from rleval_nb.adapters.torch_internals import uncompiled
+from rleval_nb.agents.copying import shared_hook
+from rleval_nb.agents.sb3_doubts import models_in
+from rleval_nb.errors import EvaluationError
 
 EXTRAS = ("info", "deterministic", "memory")
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
@@ -19,6 +25,9 @@ _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_O
 
 def _unbound(state: object, act: Any) -> tuple[object, Callable[..., object]]:
     """A method or a callable object has state of its own, which has to be copied like any other."""
+    if isinstance(act, partial) and not act.args:
+        state, function = _unbound(state, act.func)
+        return state, partial(function, **act.keywords)
     if isinstance(act, types.MethodType) and not isinstance(act.__self__, type):
         return (act.__self__, act.__func__) if state is None or act.__self__ is uncompiled(state) else (state, act)
     is_object = isinstance(act, nn.Module) or not (is_library(type(act)) or isinstance(act, type))
@@ -33,7 +42,8 @@ def _extras(act: Callable[..., object], leading: int) -> tuple[str, ...]:
         return ()
     parameters = list(signature.parameters.values())
     taken = [each.name for each in parameters if each.kind is not each.KEYWORD_ONLY][:leading]
-    named = tuple(p.name for p in parameters if p.name in EXTRAS and p.kind in _BY_NAME and p.name not in taken)
+    free = set(EXTRAS) - {*taken, *(act.keywords if isinstance(act, partial) else ())}
+    named = tuple(p.name for p in parameters if p.name in free and p.kind in _BY_NAME)
     try:
         signature.bind(*[None] * leading, **dict.fromkeys(named))
         if set(taken).isdisjoint(EXTRAS[:2]) and "memory" not in taken[1:]:
@@ -47,19 +57,36 @@ def _extras(act: Callable[..., object], leading: int) -> tuple[str, ...]:
     )
 
 
+def _refuse_shared_hooks(parts: list[Any]) -> None:
+    own = set(map(id, parts))
+    for reason in filter(None, (shared_hook(each, own) for each in parts if isinstance(each, nn.Module))):
+        cure = "Remove the hook, or put what it uses into the policy too, as in a tuple."
+        raise EvaluationError(f"The policy cannot be copied for act: {reason}. {cure}")
+
+
 @dataclass(frozen=True, eq=False)
 class Acting:
     state: Any  # None if ``act`` takes just the observation
     act: Callable[..., object]
     batched: bool
     extras: tuple[str, ...]
-    skeleton: states.Skeleton  # of the state, when the evaluator was created
+    # From when the evaluator was created
+    skeleton: states.Skeleton
+    has_models: bool  # of Stable-Baselines3, in the state
+    outside_tables: Mapping[str, int] = field(default_factory=dict)  # fingerprints of those that ``act`` reads
 
     @classmethod
     def of(cls, state: object, act: Callable[..., object], batched: bool) -> Self:
         state, act = _unbound(state, uncompiled(act))
         extras = _extras(act, 1 if state is None else 2)
-        return cls(state, act, batched, extras, states.skeleton_of(states.copy_or_refuse(state)))
+        _refuse_shared_hooks(parts_of(duplicate := states.copy_or_refuse(state)))
+        acting = cls(state, act, batched, extras, states.skeleton_of(duplicate), bool(models_in(duplicate)))
+        return replace(acting, outside_tables=acting.outside(only_tables=True))
+
+    def outside(self, only_tables: bool = False) -> dict[str, int]:
+        """Fingerprints of what ``act`` reads apart from the state."""
+        found = outside_state(self.code, only_tables=only_tables)
+        return {name: each for name, each in found.items() if self.state is None or not name.startswith(OWN)}
 
     @property
     def code(self) -> Callable[..., object]:

@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, Protocol
 
 import numpy as np
@@ -58,6 +59,9 @@ class Agent(Protocol):
     final_info: Collection[str] = ()  # keys of each episode's last info, whose means are metrics
     plays_rows_apart: bool = False  # then each row has a copy of the policy
     entry_points: frozenset[str] = frozenset()  # the policy's methods that acting calls, besides the usual ones
+    first_outside: Mapping[str, int] = MappingProxyType({})  # what ``outside`` must still find, as at the start
+    shared_generators: Sequence[object] = ()  # generators and spaces of training's that acting may draw from
+    outside_cure: str = "Make it a buffer of the policy, or a number or an array on it"
     sampling_cure: str = "Make it return its mode in eval mode"
     memory_cure: str = "Give the module a reset() that clears just that, or keep it in the tensordict"
 
@@ -102,6 +106,11 @@ class Agent(Protocol):
         return None
 
     @staticmethod
+    def normalizer_doubt(policy: Any, knows_training: bool, /) -> str | None:
+        """Why it may have been trained on normalised observations, and the cure, for an env with no normaliser."""
+        return None
+
+    @staticmethod
     def outside(policy: Any, weights: Weights | None, /) -> dict[str, int]:
         """Fingerprints of the data that the live policy's code reads, and that the weights do not hold."""
         return outside_state(policy, weights)
@@ -130,10 +139,6 @@ class Agent(Protocol):
         alone = " If it cannot treat them independently, pass num_envs=1." if rows > 1 else ""
         return f"It was given {self.input_form} with a batch of {rows} episodes.{alone}"
 
-    def normalizer_doubt(self, knows_training: bool) -> str | None:
-        """Why it may have been trained on normalised observations, although the env has no normaliser."""
-        return None
-
     @contextmanager
     def playing(self, weights: Weights | None, exploration_type: str, /) -> Iterator[list[Finding]]:
         """Holds one snapshot for the length of an evaluation."""
@@ -143,6 +148,10 @@ class Agent(Protocol):
 
     def start(self, batch: Batch) -> None:
         """Begins a round of episodes, from their first observations."""
+        return None
+
+    def carry_on(self) -> None:
+        """For checks: begins another round, with what acting has left in the policy."""
         return None
 
     def state(self) -> Mapping[str, object]:

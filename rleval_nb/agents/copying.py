@@ -1,7 +1,7 @@
 """Copies a policy so that nothing done to the copy can reach the original."""
 
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NoReturn
 
 import torch
@@ -23,16 +23,19 @@ _HARMLESS_IN_HOOKS = (
 def refuse(reason: str) -> NoReturn:
     raise EvaluationError(
         f"The policy cannot be copied apart from the original: {reason}. Pass policy_factory=, a function "
-        "from the env to a new policy, and give the weights to evaluate() or trigger_eval()."
+        "from the env to a new policy, and give the weights to evaluate() or trigger_eval(). "
+        "For a method from one observation to an action, write: Evaluator(env, act=agent.method)"
     )
 
 
-def _check_hooks(module: nn.Module) -> None:
-    # A hook may change the output, so it cannot be dropped. It may also record what training does.
+def shared_hook(module: nn.Module, own: Collection[int] = ()) -> str | None:
+    """A hook may change the output, so it cannot be dropped. It may also record what training does."""
     for hook in torch_internals.forward_hooks(module):
         used = references.used_by(hook) if isinstance(hook, types.FunctionType) else ()
-        if not references.is_library(hook) and not all(isinstance(item, _HARMLESS_IN_HOOKS) for item in used):
-            refuse(f"the forward hook {hook.__name__} on its {type(module).__name__} shares state with training")
+        is_apart = all(isinstance(item, _HARMLESS_IN_HOOKS) or id(item) in own for item in used)
+        if not (references.is_library(hook) or is_apart):
+            return f"the forward hook {hook.__name__} on its {type(module).__name__} shares state with training"
+    return None
 
 
 def _hollows(policy: object) -> dict[int, object]:
@@ -57,8 +60,8 @@ def check_apart(policy: object, duplicate: object, originals: list[object] | Non
             refuse("it has weights that .parameters() does not list, as TensorDictModule(net.forward) has")
         if torch_internals.uncompiled(item) is not item:
             refuse("it calls a compiled function that training shares")
-        if isinstance(item, nn.Module):
-            _check_hooks(item)
+        if isinstance(item, nn.Module) and (reason := shared_hook(item)):
+            refuse(reason)
 
 
 def copy_apart(policy: object, hollow: bool = False) -> object:

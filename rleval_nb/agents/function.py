@@ -1,28 +1,34 @@
 """Any state, with a function that acts on a copy of it. Each episode has a copy of its own, or each round a batch."""
 
+from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
 from torch import nn
 
-from rleval_nb.adapters import copies, draws, references, sb3, states, weights
-from rleval_nb.adapters.fingerprints import GENERATORS
+from rleval_nb.adapters import copies, draws, sb3, states, weights
+from rleval_nb.adapters.fingerprints import GENERATORS, differing, fingerprints
 from rleval_nb.adapters.isolation import Stream
-from rleval_nb.adapters.outside import OWN, outside_state
 from rleval_nb.adapters.states import State
+from rleval_nb.adapters.tables import numbers_in
 from rleval_nb.adapters.weights import Weights
+from rleval_nb.agents import sb3_doubts
 from rleval_nb.agents.acting import Acting
 from rleval_nb.agents.base import Agent, Context
 from rleval_nb.agents.forms import form_for
-from rleval_nb.agents.memory import reseed
+from rleval_nb.agents.memory import reseed, resets_of
+from rleval_nb.agents.reach import Reach
 from rleval_nb.agents.torch_base import refuse_nan
 from rleval_nb.envs.batch import CPU, Batch, Infos, as_tensor
 from rleval_nb.errors import EvaluationError, listed
 from rleval_nb.records import Finding
+
+_RANDOM = (*GENERATORS, gym.Space)
 
 
 class _BatchInfos(list[Any]):
@@ -44,13 +50,34 @@ class _Player:
     state: Any
     stream: Stream
     memory: dict[object, object] = field(default_factory=dict)
+    action: object = None  # its last
+
+
+def _values(state: object) -> dict[str, object]:
+    """By name, without the tables, which a look-up may add to."""
+    parts = states.parts_by_name(state)
+    plain = {name: each for name, each in parts.attributes.items() if name and not isinstance(each, dict)}
+    return (
+        parts.tensors | plain | {name: each for name, each in parts.unstored.items() if isinstance(each, deque | set)}
+    )
+
+
+def _nan_findings(state: State) -> Iterator[Finding]:
+    """No refusal, because NaN may mark what a table leaves out."""
+    for name, value in state.attributes.items():
+        if not isinstance(value, float | np.generic) and any((each != each).any() for each in numbers_in(value)):
+            text = f"'{weights.join('policy', name)}' holds NaN, which an argmax turns into a plausible action. "
+            yield Finding("nan-state", f"{text}Training may have diverged. If NaN is meant to be there, mute this.")
 
 
 class FunctionAgent(Agent):
     takes_gymnasium = True
     slow_parts = ("act",)
     sampling_cure = "Name `deterministic` among act's arguments, and return the mode when it is true"
-    memory_cure = "Keep it in act's `memory` argument, which starts empty with each episode"
+    memory_cure = (
+        "act's `memory` argument starts empty with each episode: keep it there, or reset it when that is empty"
+    )
+    outside_cure = "Pass it as the policy, or in a tuple, and use act's own argument"
 
     @staticmethod
     def accepts(policy: object) -> bool:
@@ -65,8 +92,8 @@ class FunctionAgent(Agent):
         return not policy.batched
 
     @staticmethod
-    def training_env(policy: Any) -> object:
-        return model.get_env() if (model := sb3.model_of(policy.state)) else None
+    def normalizer_doubt(policy: Any, knows_training: bool) -> str | None:
+        return sb3_doubts.of_state(policy.state, knows_training) if getattr(policy, "has_models", False) else None
 
     @staticmethod
     def capture(policy: Acting) -> Weights:
@@ -74,6 +101,9 @@ class FunctionAgent(Agent):
 
     @staticmethod
     def check_fit(given: Any, policy: Any) -> None:
+        if given.whole is None and "" in given.unstored:
+            cure = "Keep what training changes in arrays, tensors, numbers and dicts."
+            raise EvaluationError(f"The stored snapshot lacks the whole policy, which no file can hold. {cure}")
         if states.restore(given, trial := states.copy_or_refuse(policy)) is not trial:
             raise EvaluationError(
                 f"The snapshot cannot be written into this {type(policy).__name__}. Pass a policy of the same kind, "
@@ -96,8 +126,7 @@ class FunctionAgent(Agent):
 
     @staticmethod
     def outside(policy: Any, given: Weights | None) -> dict[str, int]:
-        found = outside_state(policy.code)
-        return {name: each for name, each in found.items() if policy.state is None or not name.startswith(OWN)}
+        return policy.outside()
 
     def __init__(self, policy: Acting, context: Context) -> None:
         super().__init__(policy.code, context)
@@ -105,9 +134,11 @@ class FunctionAgent(Agent):
         self._players: dict[int, _Player] = {}
         self._state: Any = None
         self.plays_rows_apart, self.reads_infos = not policy.batched, "info" in policy.extras
-        self.entry_points = frozenset(getattr(getattr(policy.act, "__code__", None), "co_names", ()))
-        reached = references.reachable(policy.act, self.entry_points | references.CALLS, references.is_installed)
-        self._uses_live_module = bool(references.trainable(reached))
+        self._copiers: dict[int, Callable[[], Any]] = {}
+        self._has_tensors = False
+        reach = Reach.of(policy)
+        self.entry_points, self._uses_live_module = reach.entry_points, reach.has_live_module
+        self.shared_generators, self.first_outside = reach.generators, policy.outside_tables
 
     @property
     def path_reason(self) -> str:
@@ -117,8 +148,8 @@ class FunctionAgent(Agent):
         what = "a tensordict" if self.context.specs.spaces is None else "tensors"
         if self._acting.batched:
             return f"act was given {what} with a row for each of {rows} episodes. For one at a time, leave out batched."
-        cure = "For tensors with a row for each episode, pass batched=True."
-        return f"act was given one observation, as the env gave it. {cure}"
+        cure = " For tensors with a row for each episode, pass batched=True." * self._has_tensors
+        return f"act was given one observation, as the env gave it.{cure}"
 
     def _unpacked(self, given: Weights | None) -> tuple[Any, list[Finding]]:
         if (given is None) != (self._acting.state is None):
@@ -146,7 +177,7 @@ class FunctionAgent(Agent):
         self.device = torch.device(self.context.device) if self.context.device else next(devices, CPU)
         self._dtype = next((t.dtype for t in tensors if isinstance(t, nn.Parameter) and t.is_floating_point()), None)
         self._sparing = draws.sparing_for(parts) if tensors else nullcontext
-        self._has_generators = any(isinstance(each, GENERATORS) for each in parts)
+        self._has_generators, self._has_tensors = any(isinstance(each, _RANDOM) for each in parts), bool(tensors)
         if self._uses_live_module:
             text = "act uses a trainable module that is not in its policy argument, so no snapshot holds it. Pass that "
             yield Finding("uncaptured-state", f"{text}module as the policy, or in a tuple, and use act's own argument.")
@@ -158,20 +189,28 @@ class FunctionAgent(Agent):
             if self.context.device is not None:
                 self._state = copies.copy_state(self._state, torch.device(self.context.device))
             self._is_deterministic = exploration_type != "random"
-            yield [*findings, *self._inspect(copies.parts_of(self._state))]
+            findings += self._inspect(copies.parts_of(self._state))
+            findings += _nan_findings(given) if isinstance(given, State) else ()
+            with sb3.exploring_apart() if self._acting.has_models else nullcontext():
+                yield findings
         finally:
-            self._state, self._players = None, {}  # holds no snapshot between evaluations
+            self._state, self._players, self._copiers = None, {}, {}  # holds no snapshot between evaluations
 
     def start(self, batch: Batch) -> None:
         self._players = {}
 
+    def carry_on(self) -> None:
+        for player in self._players.values():
+            player.memory = {}
+
     def _player(self, row: int) -> _Player:
         if (player := self._players.get(row)) is None:
             own = self.context.draws
-            player = self._players[row] = _Player(copies.copy_state(self._state), own.stream.for_row(row))
+            fresh = self._copiers[row] = self._copiers.get(row) or copies.copier(self._state)
+            player = self._players[row] = _Player(fresh(), own.stream.for_row(row))
             with own.using(player.stream):
                 for part in copies.parts_of(player.state) if self._has_generators else ():
-                    if isinstance(part, GENERATORS):
+                    if isinstance(part, _RANDOM):
                         reseed(part)
         return player
 
@@ -193,18 +232,28 @@ class FunctionAgent(Agent):
             self._form.put_tensors(batch, self._call(0, self._form.tensors(batch, self.device, self._dtype), found))
             return
         observations, rows = self._form.rows(batch, self.device), self.waiting.nonzero()[0].tolist()
-        self._form.put_rows(batch, {row: self._call(row, observations[row], found and found[row]) for row in rows})
+        done = batch.array("done")  # a vector env steps a finished row on, and no loop acts on a last observation
+        for row in rows:
+            player = self._player(row)
+            if player.action is None or done is None or not done[row].all():
+                player.action = self._call(row, observations[row], found and found[row])
+        self._form.put_rows(batch, {row: self._players[row].action for row in rows})
 
-    def _parts(self) -> State:
-        return states.parts_by_name(self._player(next(iter(self._players), 0)).state)
+    @property
+    def _played(self) -> Any:
+        return self._player(next(iter(self._players), 0)).state
 
     def state(self) -> Mapping[str, object]:
-        """Without its tables, which a look-up may add to."""
-        parts = self._parts()
-        return parts.tensors | {
-            name: each for name, each in parts.attributes.items() if name and not isinstance(each, dict)
-        }
+        return _values(self._played)
 
     def learnt(self) -> Collection[str]:
-        state = self._player(next(iter(self._players), 0)).state
-        return weights.saved_names(state) if isinstance(state, nn.Module) else self._parts().tensors
+        state = self._played
+        return weights.saved_names(state) if isinstance(state, nn.Module) else states.parts_by_name(state).tensors
+
+    def inherited(self) -> Collection[str]:
+        """Also what a ``reset()`` would change. That is tried on a spare copy, since it may clear what was learnt."""
+        spare, own = copies.copy_state(self._state), fingerprints(_values(self._state))
+        for part in copies.parts_of(spare):
+            for name, _ in resets_of(part):
+                getattr(part, name)()
+        return [name for other in (self._acting.state, spare) for name in differing(own, fingerprints(_values(other)))]

@@ -59,7 +59,7 @@ def is_statistic(name: str) -> bool:
     return bool(_STATISTIC.search(name))
 
 
-def _resets(owner: object) -> Iterator[tuple[str, set[str]]]:
+def resets_of(owner: object) -> Iterator[tuple[str, set[str]]]:
     """Its methods, such as ``reset()``, that set nothing but what acting sets too, each with those attributes."""
     written = {name: found for name, found in attributes_by_method(owner).items() if found}
     acting = {each for name, found in written.items() if not _RESET.fullmatch(name) for each in found}
@@ -71,7 +71,7 @@ def _resets(owner: object) -> Iterator[tuple[str, set[str]]]:
 
 
 def reseed(generator: Any) -> None:
-    """From the round's own stream, so that rounds differ and each repeats."""
+    """Or a space. From the round's own stream, so that rounds differ and each repeats."""
     seed = int(torch.randint(2**31, ()))
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = type(generator.bit_generator)(seed).state
@@ -94,7 +94,7 @@ class Memory:
             for name, value in self._attributes(owner).items():
                 self._kept |= {id(each): each for each in self._fixed(value, name in written, storages)}
         self._initial = self._copy({name: self._attributes(owner) for name, owner in self._owners.items()})[0]
-        resets = [(at, owner, *found) for at, owner in self._owners.items() for found in _resets(owner)]
+        resets = [(at, owner, *found) for at, owner in self._owners.items() for found in resets_of(owner)]
         self._resets = [getattr(owner, name) for _, owner, name, _ in resets]
         self.cleared = {f"{at}.{each}".lstrip(".") for at, _, _, names in resets for each in names}
 

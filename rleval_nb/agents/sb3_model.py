@@ -1,8 +1,9 @@
 """A Stable-Baselines3 or sb3-contrib model, or its policy, which acts through ``predict``."""
 
+import copy
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -10,24 +11,24 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from rleval_nb.adapters import draws, sb3, weights
+from rleval_nb.adapters import draws, sb3, states, weights
 from rleval_nb.adapters.copies import copy_state
 from rleval_nb.adapters.outside import outside_state
 from rleval_nb.adapters.references import is_library
 from rleval_nb.adapters.spaces import Leaves
 from rleval_nb.adapters.torch_internals import uncompiled
 from rleval_nb.adapters.weights import Weights
-from rleval_nb.agents import copying
+from rleval_nb.agents import copying, sb3_doubts
 from rleval_nb.agents.base import Context
 from rleval_nb.agents.forms import GymForm
+from rleval_nb.agents.memory import reseed
 from rleval_nb.agents.torch_base import TorchAgent
 from rleval_nb.envs.base import EPISODE_START, MASKS, Spaces
 from rleval_nb.envs.batch import Batch, Infos
-from rleval_nb.errors import EvaluationError, message_of
+from rleval_nb.errors import EvaluationError, listed, message_of
 from rleval_nb.records import Finding
 
-_MODEL = "<model>."  # begins the names of the model's own attributes, among those of its policy
-_EPSILON, _LOST = f"{_MODEL}exploration_rate", f"{_MODEL}has_lost_its_normalizer"
+_MODEL = "<model>.parts"  # among the policy's attributes: what else the model's predict reads
 
 
 def _network(policy: Any) -> Any:
@@ -77,22 +78,26 @@ class SB3Agent(TorchAgent):
 
     @staticmethod
     def capture(policy: Any) -> Weights:
-        own = dict(vars(policy)) if isinstance(policy, sb3.BaseAlgorithm) else {}
-        names = own if _has_own_predict(policy) else own.keys() & {_EPSILON.removeprefix(_MODEL)}
-        attributes = {_MODEL + name: own[name] for name in names if isinstance(own[name], int | float | np.number)}
-        attributes[_LOST] = bool((model := sb3.model_of(policy)) and sb3.has_lost_its_normalizer(model))
         copied = weights.copy_weights(_network(policy))
-        return replace(copied, attributes=copied.attributes | attributes)
+        if not isinstance(policy, sb3.BaseAlgorithm):
+            return copied
+        return replace(copied, attributes=copied.attributes | {_MODEL: states.as_plain(states.model_parts(policy))})
 
     @staticmethod
     def check_fit(given: Weights, policy: Any) -> None:
         weights.check_fit(given, _network(policy))
+        if _MODEL in given.attributes and isinstance(policy, sb3.BaseAlgorithm):
+            states.load_plain(given.attributes[_MODEL], copy_state(states.model_parts(policy)))
 
     @staticmethod
     def load(given: Weights, policy: Any) -> None:
         weights.load_weights(given, _network(policy))
-        if _EPSILON in given.attributes and isinstance(policy, sb3.BaseAlgorithm):
-            policy.exploration_rate = given.attributes[_EPSILON]
+        if _MODEL in given.attributes and isinstance(policy, sb3.BaseAlgorithm):
+            vars(policy).update(states.load_plain(given.attributes[_MODEL], states.model_parts(policy)))
+
+    @staticmethod
+    def normalizer_doubt(policy: Any, knows_training: bool) -> str | None:
+        return sb3_doubts.of_model(policy, knows_training)
 
     @staticmethod
     def copy(policy: Any) -> object:
@@ -119,8 +124,9 @@ class SB3Agent(TorchAgent):
                 "a Gymnasium env or a VecEnv."
             )
         _check_spaces(network, spaces)
-        # DQN's own predict draws from NumPy's global generator, so a stock model's policy is called in its place.
-        self._predictor = policy if _has_own_predict(policy) else network
+        # DQN's own predict explores in all rows or in none, so a stock model's policy is called in its place.
+        self._model = policy if _has_own_predict(policy) else None
+        self._predictor = network if self._model is None else policy
         self._form, self._space = GymForm(spaces), spaces.actions.space
         self._is_stock = self._predictor is network and all(is_library(type(each)) for each in network.modules())
         takes_masks = MASKS in inspect.signature(self._predictor.predict).parameters
@@ -129,7 +135,7 @@ class SB3Agent(TorchAgent):
         if takes_masks and not context.has_mask_method:
             raise EvaluationError(
                 f"The {type(network).__name__} needs action masks, and the evaluation env has no action_masks(). "
-                "Wrap it as in training, for example in sb3_contrib's ActionMasker."
+                "Wrap it as in training, for example in sb3_contrib's ActionMasker. To play without masks, use act=."
             )
 
     def _other_actions(self) -> Iterator[Finding]:
@@ -139,28 +145,33 @@ class SB3Agent(TorchAgent):
 
     @contextmanager
     def playing(self, given: Weights | None, exploration_type: str) -> Iterator[list[Finding]]:
-        attributes: dict[str, Any] = {} if given is None else given.attributes
-        self._is_deterministic, self._has_lost = exploration_type != "random", bool(attributes.get(_LOST))
-        self._epsilon = 0.0 if self._predictor is not self.policy else attributes.get(_EPSILON, 0.0)
-        if self._predictor is not self.policy:
-            vars(self._predictor).update({k.removeprefix(_MODEL): v for k, v in attributes.items() if _MODEL in k})
-        with super().playing(given, exploration_type) as findings:
-            yield [*findings, *self._other_actions()]
+        parts: Any = given.attributes.get(_MODEL) if given else None
+        self._is_deterministic, self._parts = exploration_type != "random", parts
+        self._epsilon = parts["attributes"].get("exploration_rate", 0.0) if parts and self._model is None else 0.0
+        exploring = nullcontext() if self._model is None else sb3.exploring_apart()
+        try:
+            with super().playing(given, exploration_type) as findings, exploring:
+                yield [*findings, *self._other_actions(), *self._uncaptured()]
+        finally:
+            self._parts = None
+
+    def _uncaptured(self) -> Iterator[Finding]:
+        if self._model is not None and self._parts and (names := self._parts["unstored"]):
+            text = (
+                f"The model's predict reads {listed(names)}, which no snapshot holds, so it stays as it was when the "
+            )
+            yield Finding("uncaptured-attribute", f"{text}evaluator was created. If training changes it, use act=.")
 
     def inherited(self) -> list[str]:
-        return [name for name in super().inherited() if not name.startswith(_MODEL)]
-
-    def normalizer_doubt(self, knows_training: bool) -> str | None:
-        leaves = Leaves(self.policy.observation_space, "observation")
-        if not any(isinstance(leaf.space, gym.spaces.Box) and leaf.space.dtype != np.uint8 for leaf in leaves):
-            return None
-        if self._has_lost:
-            return "The model was trained under a VecNormalize, which it does not have now"
-        return None if knows_training else "The model has no env, so any VecNormalize that it trained under is unknown"
+        return [name for name in super().inherited() if name != _MODEL]
 
     def start(self, batch: Batch) -> None:
         super().start(batch)
         self._memory, self._is_first = None, True
+        if self._model is not None:  # whose predict may change it
+            self._predictor, parts = copy.copy(self._model), copy_state(states.model_parts(self._model), self.device)
+            vars(self._predictor).update(states.load_plain(self._parts, parts) if self._parts else parts)
+            reseed(self._predictor.action_space)
         if not self._is_deterministic:  # gSDE's noise would be training's last, in every episode
             for each in (self.policy, getattr(self.policy, "actor", None)):
                 if getattr(each, "use_sde", False) and hasattr(each, "reset_noise"):

@@ -110,6 +110,8 @@ class Evidence(Observer):
         with envs.instances.draws.using(stream := Stream(seed)):
             if afresh:
                 agent.start(batches[0].batch.take(chosen))
+            else:
+                agent.carry_on()
         drew = stream.draws > 0
         for seen in batches[:count]:
             envs.instances.check_cancelled()

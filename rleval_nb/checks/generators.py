@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from rleval_nb.adapters import references, stacks
-from rleval_nb.adapters.fingerprints import fingerprint
+from rleval_nb.adapters.copies import parts_of
+from rleval_nb.adapters.fingerprints import GENERATORS, fingerprint
 from rleval_nb.adapters.logs import SUFFIX
 from rleval_nb.checks.base import Check
 from rleval_nb.records import Finding
@@ -32,8 +33,13 @@ def _global_generator(item: object) -> str | None:
     return f"random.{name}" if owner is getattr(random.random, "__self__", ...) else None
 
 
-def _states() -> tuple[object, ...]:
-    return fingerprint(np.random.get_state()), random.getstate()
+def _shared_generator(item: object) -> str:
+    return f"{'a' if isinstance(item, GENERATORS) else 'sample() of a'} {type(item).__name__} outside the policy"
+
+
+def _states(setup: Setup) -> tuple[object, ...]:
+    shared = [each for each in parts_of(list(setup.agent.shared_generators)) if isinstance(each, GENERATORS)]
+    return fingerprint(np.random.get_state()), random.getstate(), fingerprint(shared)
 
 
 def _suspects(setup: Setup) -> dict[int, tuple[object, str]]:
@@ -47,7 +53,9 @@ def _suspects(setup: Setup) -> dict[int, tuple[object, str]]:
         entry_points = _ENTRY_POINTS | setup.agent.entry_points
         for owner in () if instances.draws.owns_process else parts:
             reached = [] if isinstance(owner, stacks.CONTAINER_TYPES) else references.reachable(owner, entry_points)
-            if used := ", ".join(sorted(filter(None, map(_global_generator, reached)))):
+            shared = setup.agent.shared_generators if owner is setup.agent.policy else ()
+            names = {*filter(None, map(_global_generator, reached)), *map(_shared_generator, shared)}
+            if used := ", ".join(sorted(names)):
                 found[id(owner)] = owner, used
     return setup.remembered[_SUSPECTS]
 
@@ -61,7 +69,7 @@ class PolicyDraws(Check):
         return id(setup.agent.policy) in _suspects(setup)
 
     def on_rollout(self, setup: Setup, job: Job, outcome: Outcome) -> Iterator[Finding]:
-        tries = ((_states(), self.evidence.ask(), _states()) for _ in range(_TRIES))
+        tries = ((_states(setup), self.evidence.ask(), _states(setup)) for _ in range(_TRIES))
         setup.remembered[_IS_CLEARED] = any(before == after for before, _, after in tries)
         yield from ()
 
@@ -71,13 +79,13 @@ class Generators(Check):
     title = "Training is left alone"
 
     def on_start(self, setup: Setup, job: Job) -> None:
-        self._before = _states() if _suspects(setup) else None
+        self._before = _states(setup) if _suspects(setup) else None
 
     def on_rollout(self, setup: Setup, job: Job, outcome: Outcome) -> Iterator[Finding]:
         instances = setup.envs.instances
         for owner, used in _suspects(setup).values():
             is_cleared = owner is setup.agent.policy and setup.remembered.get(_IS_CLEARED)
-            if owner is setup.config.env or not (is_cleared or _states() == self._before):
+            if owner is setup.config.env or not (is_cleared or _states(setup) == self._before):
                 text = (
                     f"{getattr(owner, '__name__', type(owner).__name__)} uses a global random generator ({used}), "
                     "which a thread cannot isolate. Evaluations may not repeat, and they change the numbers that "

@@ -16,7 +16,14 @@ from rleval_nb.rollout.setup import Setup
 
 
 class Uncaptured(Check):
-    codes = ("live-module", "uncaptured-state", "uncaptured-attribute", "no-weights", "missing-extra-state")
+    codes = (
+        "live-module",
+        "uncaptured-state",
+        "uncaptured-attribute",
+        "no-weights",
+        "missing-extra-state",
+        "nan-state",
+    )
     title = TITLE
 
     def on_setup(self, setup: Setup) -> Iterator[Finding]:
@@ -43,10 +50,11 @@ class Uncaptured(Check):
             return
         memory = {f"{OWN}.{name}" for name in setup.remembered.get(CHANGED, ())}
         names = differing(job.contents.outside, outside_state(setup.agent.policy))
+        when = "had another value at the request than in the evaluation" if names else "training changes"
+        names = names or differing(job.contents.outside, setup.agent.first_outside)
         names = [name for name in names if name.partition("[")[0] not in memory]
         if setup.config.policy_factory is not None:  # whose policy may be set up otherwise on purpose
             names = [name for name in names if not name.startswith(f"{OWN}.") and "'s " not in name]
         if names:
-            text = f"The policy reads {listed(sorted(names))}, which no snapshot holds, and which had another value at "
-            text += "the request than in the evaluation. Make it a buffer of the policy, or a number or an array on it."
-            yield Finding("uncaptured-state", text)
+            text = f"The policy reads {listed(sorted(names))}, which no snapshot holds, and which {when}."
+            yield Finding("uncaptured-state", f"{text} {setup.agent.outside_cure}.")

@@ -12,7 +12,9 @@ from rleval_nb.rollout.setup import Setup
 def _doubt(setup: Setup, job: Job) -> str | None:
     if any(layer.role == "running" for layer in setup.layout.layers):
         return None
-    return setup.agent.normalizer_doubt(job.contents.sources.get("statistics") == "train_env")
+    if job.contents.policy is None:  # then it is the factory's own
+        return setup.agent.normalizer_doubt(setup.agent.policy, job.contents.sources.get("statistics") == "train_env")
+    return job.contents.doubt
 
 
 class UnknownNormalizer(Check):
@@ -22,8 +24,4 @@ class UnknownNormalizer(Check):
         return _doubt(setup, job) is not None
 
     def on_rollout(self, setup: Setup, job: Job, outcome: Outcome) -> Iterator[Finding]:
-        yield Finding(
-            "unknown-normalizer",
-            f"{_doubt(setup, job)}, and it was given raw observations. Pass train_env=VecNormalize.load(path, venv), "
-            "or load the model with that as its env. If it trained on raw observations, mute this.",
-        )
+        yield Finding("unknown-normalizer", str(_doubt(setup, job)))

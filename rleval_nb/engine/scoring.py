@@ -125,7 +125,7 @@ class Scorer:
                 time=time.time(),
                 seconds=outcome.seconds,
                 unmeasured={name: indices for name, indices in unmeasured.items() if indices},
-                weights_checksum=checksum(weights.tensors) if weights and weights.tensors else None,
+                weights_checksum=checksum(numbers) if weights and (numbers := weights.numbers()) else None,
                 **place,
             )
             checked = [f for check in self.checks for f in attempt(check, partial(check.on_result, draft, previous))]

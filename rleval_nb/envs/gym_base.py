@@ -18,9 +18,9 @@ from rleval_nb.envs.base import EnvBatch, Specs, Unsupported
 from rleval_nb.envs.batch import CPU, ArrayBatch, Batch, Step
 from rleval_nb.envs.gym_rows import RawStep
 from rleval_nb.envs.instances import Instances
-from rleval_nb.envs.torchrl_views import SingleGymWrapper
 from rleval_nb.envs.layout import describe
 from rleval_nb.envs.parity import untrue_layer
+from rleval_nb.envs.torchrl_views import SingleGymWrapper
 from rleval_nb.records import Key
 
 _SIMPLE_SPACES = (gym.spaces.Box, gym.spaces.Discrete)

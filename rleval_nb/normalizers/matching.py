@@ -80,7 +80,7 @@ def _own(slot: Statistics, has_training: bool, unreached: str | None, match: Mat
             reason = f"The workers of train_env cannot be reached: {unreached}. "
             reason += "Create the evaluator before they collect and evaluate before they close,"
         elif has_training:
-            reason = "No normaliser of train_env matches it without guessing. Give both the same keys,"
+            reason = "No normaliser of train_env matches it without guessing. Remove it, give both the same keys,"
         raise EvaluationError(f"The evaluation env's {slot.label} has no statistics. {reason} or pass {_cure(slot)}.")
     if slot.count is not None or has_training:
         text = f"The {slot.label} got no statistics from training, so the evaluation env's own were used. "
@@ -112,7 +112,7 @@ def _fitted(slot: Statistics, offer: Statistics) -> Statistics:
 
 def _refuse_unused(offer: Statistics, slots: Sequence[Statistics]) -> None:
     candidates = [slot for slot in slots if not is_reward(slot.key)]
-    cure = "Add the same normaliser to the evaluation env."
+    cure = "Add the same normaliser to the evaluation env, or for load_into to the env that gets the statistics."
     if candidates:
         cure = (
             f"Its normalisers ({', '.join(slot.label for slot in candidates)}) cannot be matched without guessing. "
@@ -180,7 +180,8 @@ def match_statistics(
         match.applied.append(applied)
         if applied.pooled > 1:
             text = f"The {applied.label} keeps separate statistics for {applied.pooled} training envs. They were "
-            text += "pooled. To keep one set, put one normaliser around the batch, with reduce_batch_dims=True."
+            text += "pooled. To keep one set, put one normaliser around the batch: "
+            text += "Gymnasium's from wrappers.vector, or TorchRL's with reduce_batch_dims=True."
             match.findings.append(Finding("pooled-statistics", text))
     if unreached and ids.isdisjoint([*states, *(offer.model_id for offer in addressed)]):
         text = f"The workers of train_env cannot be reached: {unreached}. If they hold a normaliser, it was not "

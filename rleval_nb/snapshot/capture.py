@@ -15,7 +15,7 @@ from rleval_nb.adapters.weights import Weights, completed, copy_weights
 from rleval_nb.agents import registry as agents
 from rleval_nb.agents.acting import Acting
 from rleval_nb.errors import EvaluationError
-from rleval_nb.records import Finding
+from rleval_nb.records import Finding, is_reward
 from rleval_nb.snapshot.contents import Contents
 from rleval_nb.snapshot.entries import Entry, LastEntries, capture_entry, with_entries
 from rleval_nb.snapshot.rewinds import Rewinds
@@ -78,7 +78,10 @@ class Sources:
         return Given.from_arguments(weights, weights_dict, self._code if isinstance(self._code, Acting) else None)
 
     def follows(self, model: Any) -> bool:
-        """Whether training this Stable-Baselines3 model changes what a snapshot holds."""
+        """Whether snapshots follow the training of this Stable-Baselines3 model. With a factory, they do from now."""
+        if self._from_factory:
+            self._last_policy = model
+            return True
         own = self.policy.state if isinstance(self.policy, Acting) else self.policy
         held = {id(each) for each in parts_of(own)}
         return any(id(each) in held for each in model.policy.parameters())
@@ -100,6 +103,17 @@ class Sources:
         with suppress(Exception):
             return kind.outside(code, weights) if (kind := agents.kind_of(code)) else {}
         return {}
+
+    def _doubt(self, given: Given, training: Training | None) -> str | None:
+        policy = self.policy if (live := self._live(given)) is None else live
+        return kind.normalizer_doubt(policy, training is not None) if (kind := agents.kind_of(policy)) else None
+
+    def _borrowed_statistics(self, live: object, contents: Contents) -> list[Finding]:
+        is_loaded = live is not None and self._train_env is None and agents.training_env(live) is None
+        text = "The given model has no env, so it was scored with the normaliser statistics that the evaluator's model "
+        text += "has now. Load it with its own, as in load(path, env=VecNormalize.load(statistics_path, venv))."
+        normalizes = any(not is_reward(each.key) for each in contents.statistics)
+        return [Finding("newer-statistics", text)] if is_loaded and normalizes else []
 
     def step_for(self, given: Given) -> int | None:
         own = given.policy.step if isinstance(given.policy, Snapshot) else None
@@ -160,11 +174,12 @@ class Sources:
         contents = Contents(weights, sources={"weights": label})
         if (training := self._training_for(self._live(given))) is not None:
             contents = training.added_to(contents)
+            findings += self._borrowed_statistics(self._live(given), contents)
         elif stale:
             text = f"{sorted(stale)} kept the values of an earlier request. Pass them each time, or pass train_env=."
             findings.append(Finding("stale-weights-dict", text))
             others = stale | others
-        contents = replace(contents, outside=self._outside(given, weights))
+        contents = replace(contents, outside=self._outside(given, weights), doubt=self._doubt(given, training))
         return Snapshot(with_entries(replace(contents, findings=tuple(findings)), others), step)
 
     def remember(self, given: Given) -> None:

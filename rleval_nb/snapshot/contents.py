@@ -32,8 +32,9 @@ class Contents:
     vec_wrappers: Recipe = ()  # training's, for the evaluation env to get too
     findings: tuple[Finding, ...] = ()
     normalizers: tuple[Normalizer, ...] = ()  # those of its result that are too large for the run's records
-    # For checks. No file holds these two.
-    training_layers: tuple[Traits, ...] | None = None
+    # For checks
+    doubt: str | None = None  # why the policy may need a normaliser that the snapshot lacks
+    training_layers: tuple[Traits, ...] | None = None  # in no file
     outside: Mapping[str, int] = field(default_factory=dict)  # fingerprints of what else the policy's code reads
 
     @property

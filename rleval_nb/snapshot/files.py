@@ -131,6 +131,8 @@ class Encoded:
                 "sources": dict(contents.sources),
                 "unreached": contents.unreached,
                 "vec_wrappers": contents.vec_wrappers,
+                "doubt": contents.doubt,
+                "outside": dict(contents.outside),
                 "findings": [{"text": str(finding), "quiet": finding.is_note} for finding in contents.findings],
                 "left_out": encoder.left_out,
             }
@@ -220,6 +222,8 @@ def read(path: Path, mute: Set[str] = frozenset()) -> tuple[Contents, int | None
             vec_wrappers=tuple((name, dict(arguments)) for name, arguments in structure.get("vec_wrappers", ())),
             findings=tuple(Finding.parse(each["text"], each["quiet"]) for each in structure["findings"]),
             normalizers=_normalizers(structure, tensor_at),
+            doubt=structure.get("doubt"),
+            outside=dict(structure.get("outside", {})),
         )
         step, left_out = structure["step"], ", ".join(filter(None, [*structure["left_out"], _unstored(contents)]))
     if left_out and "unstored-state" not in mute:

@@ -51,6 +51,8 @@ class Snapshot:
             kind.check_fit(weights, policy)
         elif isinstance(policy, nn.Module) and list(policy.parameters()):
             raise EvaluationError("This snapshot has no weights: policy_factory's own were evaluated. Call it again.")
+        elif kind is None and policy is not None and contents.outside:
+            raise EvaluationError("This snapshot has no state, since act had no policy. Pass act's tables as policy.")
         env = training_env(policy) if env is None else env
         if env is not None:
             env = TrainingStatistics(env).env

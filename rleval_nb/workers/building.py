@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from rleval_nb.adapters import references
+from rleval_nb.adapters import references, sb3
 from rleval_nb.adapters.isolation import Stream
 from rleval_nb.agents import registry as agents
 from rleval_nb.agents.base import Context
@@ -34,7 +34,7 @@ def build_setup(
             for each in layout.layers
         )
         layout = replace(layout, layers=tuple(layers))
-    with draws.using(Stream(0)), draws.guarding_seeds():
+    with draws.using(Stream(0)), sb3.sparing_generators(), draws.guarding_seeds():
         if config.policy_factory is None:
             kind, policy = config.agent, config.agent and config.agent.copy(config.policy)
         else:
