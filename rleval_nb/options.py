@@ -99,7 +99,7 @@ def agent_for(policy: object, policy_factory: object) -> type[Agent] | None:
     if isinstance(policy, str):
         raise TypeError("policy must be callable, and a str is not. The env comes first: Evaluator(env, policy).")
     if (kind := kind_of(policy)) is None and policy is not None:
-        raise TypeError(f"policy must be callable, and a {type(policy).__name__} is not. {how_to_act(policy)}")
+        raise TypeError(f"policy must be callable, and this {type(policy).__name__} is not. {how_to_act(policy)}")
     if _lacks_forward(policy):
         raise TypeError(
             f"The policy's class, {type(innermost(policy)).__name__}, has no forward. {how_to_act(innermost(policy))}"

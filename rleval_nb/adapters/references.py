@@ -35,16 +35,19 @@ def is_library_module(value: object) -> bool:
     return isinstance(value, types.ModuleType) and value.__name__.partition(".")[0] in _LIBRARIES
 
 
+@functools.lru_cache(maxsize=4096)
+def _instructions(code: types.CodeType) -> list[tuple[str, Any]]:
+    return [(each.opname, each.argval) for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+
+
 def _globals_used(code: types.CodeType, namespace: dict[str, object]) -> Iterator[object]:
     """The globals that the code loads, following attributes of modules as in ``np.random.rand``."""
     value: object = _MISSING
-    for instruction in dis.get_instructions(code):
-        if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD") and isinstance(value, types.ModuleType):
-            value = vars(value).get(instruction.argval, _MISSING)
-        elif instruction.opname == "LOAD_GLOBAL":
-            value = namespace.get(instruction.argval, _MISSING)
-        elif instruction.opname != "EXTENDED_ARG":
-            value = _MISSING
+    for operation, name in _instructions(code):
+        if operation in ("LOAD_ATTR", "LOAD_METHOD") and isinstance(value, types.ModuleType):
+            value = vars(value).get(name, _MISSING)
+        else:
+            value = namespace.get(name, _MISSING) if operation == "LOAD_GLOBAL" else _MISSING
         if value is not _MISSING:
             yield value
     for constant in code.co_consts:

@@ -154,6 +154,11 @@ class Agent(Protocol):
         """For checks: begins another round, with what acting has left in the policy."""
         return None
 
+    @contextmanager
+    def after_reset(self) -> Iterator[Collection[str] | None]:
+        """For checks: acts as after a reset of the policy's own that ``start`` leaves out. Gives what that changed."""
+        yield None
+
     def state(self) -> Mapping[str, object]:
         """What acting may change in the policy, as it is now, by name. ``start`` puts it back."""
         return {}

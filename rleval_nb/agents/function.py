@@ -21,7 +21,7 @@ from rleval_nb.agents import sb3_doubts
 from rleval_nb.agents.acting import Acting
 from rleval_nb.agents.base import Agent, Context
 from rleval_nb.agents.forms import form_for
-from rleval_nb.agents.memory import reseed, resets_of
+from rleval_nb.agents.memory import contained_resets, reseed
 from rleval_nb.agents.reach import Reach
 from rleval_nb.agents.torch_base import refuse_nan
 from rleval_nb.envs.batch import CPU, Batch, Infos, as_tensor
@@ -251,9 +251,17 @@ class FunctionAgent(Agent):
         return weights.saved_names(state) if isinstance(state, nn.Module) else states.parts_by_name(state).tensors
 
     def inherited(self) -> Collection[str]:
-        """Also what a ``reset()`` would change. That is tried on a spare copy, since it may clear what was learnt."""
-        spare, own = copies.copy_state(self._state), fingerprints(_values(self._state))
-        for part in copies.parts_of(spare):
-            for name, _ in resets_of(part):
-                getattr(part, name)()
-        return [name for other in (self._acting.state, spare) for name in differing(own, fingerprints(_values(other)))]
+        return differing(fingerprints(_values(self._state)), fingerprints(_values(self._acting.state)))
+
+    @contextmanager
+    def after_reset(self) -> Iterator[Collection[str] | None]:
+        """Episodes never get it, because a ``reset()`` may also clear what was learnt."""
+        kept, spare = (self._state, self._copiers), copies.copy_state(self._state)
+        resets = [reset for part in copies.parts_of(spare) for reset in contained_resets(part)]
+        for reset in resets:
+            reset()
+        self._state, self._copiers = spare, {}
+        try:
+            yield differing(fingerprints(_values(kept[0])), fingerprints(_values(spare))) if resets else None
+        finally:
+            (self._state, self._copiers), self._players = kept, {}

@@ -5,7 +5,7 @@ import inspect
 import re
 import types
 from collections import ChainMap
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -19,7 +19,7 @@ from rleval_nb.adapters import stacks, weights
 from rleval_nb.adapters.draws import unredirected
 from rleval_nb.adapters.fingerprints import CONTAINERS, GENERATORS
 from rleval_nb.adapters.outside import attributes_by_method
-from rleval_nb.adapters.references import is_library
+from rleval_nb.adapters.references import is_library, used_by
 from rleval_nb.adapters.torch_internals import MODULE_INTERNALS
 
 _RESET = re.compile(r"reset(_(hidden|state|memory|episode)\w*)?")
@@ -59,7 +59,7 @@ def is_statistic(name: str) -> bool:
     return bool(_STATISTIC.search(name))
 
 
-def resets_of(owner: object) -> Iterator[tuple[str, set[str]]]:
+def _resets(owner: object) -> Iterator[tuple[str, set[str]]]:
     """Its methods, such as ``reset()``, that set nothing but what acting sets too, each with those attributes."""
     written = {name: found for name, found in attributes_by_method(owner).items() if found}
     acting = {each for name, found in written.items() if not _RESET.fullmatch(name) for each in found}
@@ -68,6 +68,22 @@ def resets_of(owner: object) -> Iterator[tuple[str, set[str]]]:
             with suppress(TypeError):  # it needs arguments
                 inspect.signature(getattr(owner, name)).bind()
                 yield name, found
+
+
+def _is_inert(used: object) -> bool:
+    makes_blank = str(getattr(used, "__name__", "")).startswith(("zeros", "ones", "full"))
+    return makes_blank or isinstance(used, type | types.ModuleType | int | float | None)
+
+
+def contained_resets(owner: object) -> Iterator[Callable[[], object]]:
+    """Its methods, such as ``reset()``, that call no other and can reach nothing outside it."""
+    methods = attributes_by_method(owner)
+    for method in (getattr(owner, name) for name in methods if _RESET.fullmatch(name)):
+        function = getattr(method, "__func__", None)
+        if isinstance(function, types.FunctionType) and methods.keys().isdisjoint(function.__code__.co_names):
+            with suppress(TypeError):  # it needs arguments
+                inspect.signature(method).bind()
+                yield from [method] * all(map(_is_inert, used_by(function)))
 
 
 def reseed(generator: Any) -> None:
@@ -94,7 +110,7 @@ class Memory:
             for name, value in self._attributes(owner).items():
                 self._kept |= {id(each): each for each in self._fixed(value, name in written, storages)}
         self._initial = self._copy({name: self._attributes(owner) for name, owner in self._owners.items()})[0]
-        resets = [(at, owner, *found) for at, owner in self._owners.items() for found in resets_of(owner)]
+        resets = [(at, owner, *found) for at, owner in self._owners.items() for found in _resets(owner)]
         self._resets = [getattr(owner, name) for _, owner, name, _ in resets]
         self.cleared = {f"{at}.{each}".lstrip(".") for at, _, _, names in resets for each in names}
 

@@ -1,13 +1,18 @@
 """What ``act`` can reach past its copy of the state, through globals and closures."""
 
+import random
 from typing import NamedTuple, Self
 
 import gymnasium as gym
+import numpy as np
 
 from rleval_nb.adapters import references
 from rleval_nb.adapters.copies import parts_of
 from rleval_nb.adapters.fingerprints import GENERATORS
 from rleval_nb.agents.acting import Acting
+
+# The check of generators names these by their calls.
+_GLOBAL = [getattr(call, "__self__", None) for call in (random.random, np.random.random)]
 
 
 class Reach(NamedTuple):
@@ -19,7 +24,7 @@ class Reach(NamedTuple):
     def of(cls, acting: Acting) -> Self:
         names = references.names_in(references.reachable(acting.act, stop=references.is_installed))
         reached = references.reachable(acting.code, names | references.CALLS, references.is_installed)
-        own = set(map(id, parts_of(acting.state)))
+        own = set(map(id, (*parts_of(acting.state), *_GLOBAL)))
         outside = [each for each in reached if id(each) not in own]
         generators: list[object] = [each for each in outside if isinstance(each, GENERATORS)]
         if "sample" in references.names_in(reached):

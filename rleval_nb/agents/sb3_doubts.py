@@ -38,6 +38,8 @@ def models_in(state: object) -> list[Any]:
 
 def of_state(state: object, knows_training: bool) -> str | None:
     """For the state of ``act``, which gets no model's wrappers by default."""
+    if any(type(each).__name__ == "RunningMeanStd" for each in parts_of(state)):  # to normalise by hand
+        return None
     for policy in models_in(state):
         model = sb3.model_of(policy)
         if getattr(model and model.get_vec_normalize_env(), "norm_obs", False):

@@ -174,7 +174,7 @@ class Sources:
         contents = Contents(weights, sources={"weights": label})
         if (training := self._training_for(self._live(given))) is not None:
             contents = training.added_to(contents)
-            findings += self._borrowed_statistics(self._live(given), contents)
+            findings += [] if others else self._borrowed_statistics(self._live(given), contents)
         elif stale:
             text = f"{sorted(stale)} kept the values of an earlier request. Pass them each time, or pass train_env=."
             findings.append(Finding("stale-weights-dict", text))

@@ -2,6 +2,8 @@
 
 import threading
 from collections import Counter, defaultdict, deque, namedtuple
+from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 
 import gymnasium as gym
@@ -59,6 +61,32 @@ def _nested(pay):
     return defaultdict(lambda: defaultdict(float), {b"%d" % step: defaultdict(float, go=pay) for step in range(9)})
 
 
+@dataclass(slots=True, frozen=True)
+class Slotted:
+    net: nn.Module
+    pay: float
+
+
+class Climber:
+    """Two of its arrays are one at first, and its tensor has whole numbers."""
+
+    def __init__(self, pay):
+        self.best = self.trial = np.ones(1)
+        self.more = torch.tensor([0])
+        if pay > 1:
+            self.best, self.trial, self.more = np.full(1, pay - 0.5), np.zeros(1), torch.tensor([0.5])
+
+
+class Closing(nn.Module):
+    """Reaches its own parts through a closure and a default."""
+
+    def __init__(self, pay):
+        super().__init__()
+        self.net = Agent(pay / 2)
+        self.halve = lambda o: greedy(self.net, o, True)
+        self.rest = lambda o, net=self.net: greedy(net, o, True)
+
+
 # How to make each so that it pays so much at each step, and how it acts.
 STATES = {
     "a module": (Agent, lambda agent, o: greedy(agent, torch.as_tensor(o), True)),
@@ -70,6 +98,9 @@ STATES = {
     "networks": (lambda pay: (linear(bias=pay / 2), linear([2], 0)), lambda n, o: n[1](n[0](torch.as_tensor(o)))),
     "a named tuple": (lambda pay: Pair(Agent(pay), [0.0]), lambda pair, o: pair.first.actor.bias + pair.second[0]),
     "an object": (Learner, lambda learner, o: learner(o)),
+    "slots": (lambda pay: Slotted(linear(bias=pay / 2), pay / 2), lambda state, o: state.net.bias + state.pay),
+    "aliases": (Climber, lambda climber, o: climber.best + climber.more.numpy()),
+    "closures": (Closing, lambda state, o: state.halve(torch.as_tensor(o)) + state.rest(torch.as_tensor(o))),
 }
 
 
@@ -238,6 +269,148 @@ def test_a_method_brings_its_object_as_the_state(evaluator_for):
     assert [each.evaluate(snapshot).mean for each, snapshot in zip(evaluators, snapshots, strict=True)] == [8, 8]
 
 
+def test_a_partial_method_brings_its_object_and_keeps_its_keywords(evaluator_for):
+    class Moody(Learner):
+        def act(self, observation, deterministic=True):
+            return self(observation) * (1 if deterministic else 10)
+
+    evaluator = evaluator_for(Countdown, act=partial((moody := Moody(4)).act, deterministic=False), num_trajectories=1)
+    snapshot = evaluator.snapshot()
+    moody.teach(0)
+    assert evaluator.evaluate(snapshot).mean == 80
+
+
+@pytest.mark.parametrize("size", [3, 100])
+@pytest.mark.parametrize("row", [np.ones, lambda count: [1.0] * count])
+def test_each_episode_has_its_own_table_whose_factory_draws_from_the_copy(evaluate, size, row):
+    class Tabular:
+        def __init__(self):
+            self.generator = np.random.default_rng(0)
+            self.table = defaultdict(lambda: self.generator.random(1), {index: row(1) for index in range(size)})
+
+        def act(self, observation):
+            self.table[0][0] += 1
+            return [self.table[0][0] + 0 * self.table["unseen"][0]]
+
+    agent = Tabular()
+    for num_envs in (1, 2):
+        result = evaluate(Countdown, act=agent.act, num_trajectories=5, num_envs=num_envs)
+        assert result.returns.tolist() == [n * (n + 3) / 2 for n in lengths(5)] and result.warnings == []
+    assert (len(agent.table), agent.table[0][0]) == (size, 1)
+    assert agent.generator.random() == np.random.default_rng(0).random()
+
+
+def test_a_table_with_keys_that_no_file_holds_stays_in_memory(evaluator_for, tmp_path):
+    table = {Pair(0, 0): 0.0}
+    evaluator = evaluator_for(Countdown, table, act=lambda t, o: [t[1, 1]], num_trajectories=1, run_dir=tmp_path)
+    table[Pair(1, 1)] = 3.0
+    result = evaluator.evaluate()
+    assert (result.mean, codes(result.notes), evaluator.confirm(result, 1).mean) == (6, ["unstored-state"], 6)
+    with pytest.warns(UserWarning, match="unstored-state"), pytest.raises(EvaluationError, match="the whole policy"):
+        load_run(tmp_path).snapshot(result).load_into({})
+
+
+def _paying(table, observation):
+    return table
+
+
+@pytest.mark.parametrize("way", ["closure", "default", "partial", "another object's method"])
+def test_a_table_outside_the_policy_is_named_once_it_changes(evaluator_for, tmp_path, way):
+    class Owner:
+        def act(self, policy, observation):
+            return self.table
+
+    table = (owner := Owner()).table = np.ones(1)
+    options = {
+        "closure": {"act": lambda o: table},
+        "default": {"act": lambda o, own=table: own},
+        "partial": {"act": partial(_paying, table)},
+        "another object's method": {"policy": [0], "act": owner.act},
+    }[way] | {"num_trajectories": 1}
+    evaluator = evaluator_for(Countdown, **options)
+    stored = Snapshot.load(evaluator.snapshot().save(tmp_path / "first"))
+    assert evaluator.evaluate().warnings == []
+    table[:] = 2
+    for result in (evaluator.evaluate(), evaluator_for(Countdown, **options).evaluate(stored)):
+        assert codes(result.warnings) == ["uncaptured-state"] and "Pass it as the policy" in result.warnings[0]
+    with pytest.raises(EvaluationError, match="act had no policy|not fit|cannot be written"):
+        stored.load_into(table)
+
+
+def test_a_module_or_a_generator_that_the_state_shares_with_training_is_named(evaluate):
+    live, generator, env, seen = linear(), np.random.default_rng(0), gym.make("CartPole-v1"), []
+
+    def warnings(env, policy, act):
+        return codes(evaluate(env, policy, act=act, num_trajectories=2, exploration_type="random").warnings)
+
+    assert warnings(Countdown, [lambda: live.bias], lambda state, o: state[0]()) == ["uncaptured-state"]
+    drawing = defaultdict(lambda: generator.random(1))
+    assert "global-generator" in warnings(Countdown, drawing, lambda table, o: table[0])
+    assert "global-generator" in warnings("CartPole-v1", None, lambda o: env.action_space.sample())
+    assert warnings("CartPole-v1", None, lambda o: env.action_space.sample() if o[0] > 9 else 0) == []
+    live.register_forward_hook(lambda module, inputs, output: seen.append(output))
+    with pytest.raises(EvaluationError, match="forward hook <lambda> on its Linear shares state"):
+        Evaluator(Countdown, live, act=lambda net, o: net(o), batched=True)
+    evaluate(Countdown, (live, seen), act=lambda state, o: state[0](o), batched=True)
+    assert seen == []
+
+
+def test_a_space_as_the_state_is_a_random_baseline_that_repeats(evaluator_for):
+    space = gym.spaces.Discrete(2)
+    evaluator = evaluator_for("CartPole-v1", space, act=lambda space, o: space.sample(), exploration_type="random")
+    first, second = evaluator.evaluate(), evaluator.evaluate()
+    assert first.returns.tolist() == second.returns.tolist() and len(set(first.returns)) > 5 and first.warnings == []
+
+
+@pytest.mark.parametrize("make", [np.ones, torch.ones, lambda size: {index: np.ones(size) for index in range(99)}])
+def test_a_table_that_stands_still_or_diverges_is_named(evaluator_for, make):
+    table = make(1)
+    evaluator = evaluator_for(Countdown, table, act=lambda table, o: [1], num_trajectories=1)
+    values = table[37] if isinstance(table, dict) else table
+    for step in (1, 2, 3):
+        values += 1
+        assert evaluator.evaluate(step=step).warnings == []
+    assert [codes(evaluator.evaluate(step=step).warnings) for step in (1, 2)] == [[], ["static-weights"]]
+    values[:] = np.nan
+    assert codes(evaluator.evaluate(step=3).warnings) == ["nan-state"]
+
+
+@pytest.mark.parametrize("is_used_first", [False, True])
+def test_what_training_left_in_an_agent_is_named_until_act_resets_it(evaluator_for, is_used_first):
+    class Planner:
+        steps = 0
+
+        def reset(self):
+            self.steps = 0
+
+        def act(self, observation):
+            self.steps += 1
+            return [self.steps < 50]
+
+    def afresh(planner, observation, memory):
+        if not memory:
+            planner.reset()
+            memory["has_begun"] = True
+        return planner.act(observation)
+
+    for act, expected in ((Planner.act, (0, ["leftover-state"])), (afresh, (2, []))):
+        planner = Planner()
+        planner.steps = 99 * is_used_first
+        evaluator = evaluator_for(Countdown, planner, act=act, num_trajectories=1)
+        evaluator.evaluate() if not is_used_first else None
+        planner.steps = 99
+        assert ((result := evaluator.evaluate()).mean, codes(result.warnings)) == expected
+
+
+def test_act_is_not_asked_about_an_episodes_last_observation(evaluate):
+    def make():
+        return gym.wrappers.vector.RecordEpisodeStatistics(gym.make_vec("FrozenLake-v1", 3, "sync"))
+
+    table = {state: 1 for state in range(16) if state not in (5, 7, 11, 12, 15)}
+    alone, together = (evaluate(env, table, act=dict.__getitem__) for env in ("FrozenLake-v1", make))
+    assert together.lengths.tolist() == alone.lengths.tolist() and len(set(alone.lengths)) > 2
+
+
 def test_the_checks_see_through_act(evaluator_for, evaluate):
     live, table, count = Agent().eval(), np.ones(1), [0]
 
@@ -317,6 +490,9 @@ def test_mistakes_are_named_with_their_cure(evaluator_for, evaluate):
         ({"policy": [0], "act": lambda o: 0}, TypeError, r"called as act\(policy, observation\)"),
         ({"policy": [0], "act": lambda o, info: 0}, TypeError, r"called as act\(policy, observation\)"),
         ({"act": lambda table, o: 0}, TypeError, r"act\(observation\), since there is no policy"),
+        ({"policy": "CartPole-v1"}, TypeError, "The env comes first"),
+        ({"policy": Learner(1).__call__}, EvaluationError, r"act=agent\.method"),
+        ({"policy": type("Own", (), {"act": lambda self, o, epsilon: 0})()}, TypeError, r"observation, epsilon=\.\.\."),
         ({"act": 3}, TypeError, "act must be callable"),
         ({"policy": linear(), "batched": True}, TypeError, "goes with act="),
         ({"policy_factory": linear, "act": abs}, ValueError, "cannot be combined with policy_factory"),

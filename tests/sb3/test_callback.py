@@ -110,3 +110,11 @@ def test_the_callback_refuses_another_model(evaluator_for):
     evaluator = evaluator_for(pendulum, watched.policy, num_trajectories=1)
     watched.learn(32, callback=evaluator.callback())
     assert evaluator.run.final.step == 32
+
+
+def test_with_a_policy_factory_it_brings_the_models_weights(evaluator_for):
+    model = PPO("MlpPolicy", pendulum(), **ON_POLICY, **SMALL)
+    factory = {"policy_factory": lambda env: PPO("MlpPolicy", pendulum(), **SMALL)}
+    evaluator = evaluator_for(pendulum, num_trajectories=2, num_envs=1, **factory)
+    model.learn(64, callback=evaluator.callback())
+    assert evaluator.run.latest.returns.tolist() == predicted(model, pendulum(), range(2))

@@ -14,7 +14,7 @@ from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3, HerReplayBuffer
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torchrl.envs import GymEnv
 
-from rleval_nb import EvaluationError
+from rleval_nb import EvaluationError, load_run
 from tests.helpers import codes
 from tests.programs import output_of
 from tests.sb3.helpers import (
@@ -141,6 +141,46 @@ def test_the_users_own_predict_and_extractor_are_followed(evaluator_for):
     model.share, model.policy.features_extractor.gain = 50.0, 3.0
     result = evaluator.evaluate()
     assert result.returns.tolist() == predicted(model, pendulum(), range(2)) and result.warnings == []
+
+
+def test_the_arrays_and_modules_of_an_own_predict_are_in_the_snapshot(evaluator_for, tmp_path):
+    class Shifted(PPO):
+        def predict(self, observation, state=None, episode_start=None, deterministic=False):
+            return self.shifted(super().predict(observation, state, episode_start, deterministic)[0]), state
+
+        def shifted(self, actions):
+            return actions + self.offset + self.head.bias.item()
+
+    def make():
+        model = Shifted("MlpPolicy", pendulum(), **SMALL)
+        model.offset, model.head = np.zeros(1, np.float32), torch.nn.Linear(1, 1)
+        return model
+
+    evaluator = evaluator_for(pendulum, model := make(), num_trajectories=2, num_envs=1, run_dir=tmp_path)
+    model.offset += 1
+    model.head.bias.data += 0.5
+    result, expected = evaluator.evaluate(), predicted(model, pendulum(), range(2))
+    load_run(tmp_path).snapshot(result).load_into(fresh := make())
+    assert result.returns.tolist() == expected == predicted(fresh, pendulum(), range(2)) and result.warnings == []
+
+
+@pytest.mark.parametrize("way", ["own predict", "act", "factory"])
+def test_the_librarys_own_draws_and_seeds_stay_off_the_global_generators(evaluator_for, way):
+    class Own(DQN):
+        def predict(self, observation, state=None, episode_start=None, deterministic=False):
+            return super().predict(observation, state, episode_start, deterministic)
+
+    model = Own("MlpPolicy", cartpole(), **OFF_POLICY, **SMALL)
+    model.exploration_rate, before = 1.0, generators()
+    options = {
+        "own predict": {"policy": model},
+        "act": {"policy": model, "act": lambda model, observation: model.predict(observation)[0]},
+        "factory": {"policy_factory": lambda env: Own("MlpPolicy", cartpole(), **OFF_POLICY, **SMALL)},
+    }[way]
+    evaluator = evaluator_for(cartpole, exploration_type="random", **options)
+    first, second = evaluator.evaluate(model), evaluator.evaluate(model)
+    assert (generators(), first.warnings, first.returns.tolist()) == (before, [], second.returns.tolist())
+    assert first.returns.tolist() != predicted(model, cartpole(), range(20))
 
 
 def test_a_model_can_be_the_state_of_act(evaluate):

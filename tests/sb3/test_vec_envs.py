@@ -19,9 +19,11 @@ from stable_baselines3.common.vec_env import (
     VecFrameStack,
     VecMonitor,
     VecNormalize,
+    sync_envs_normalization,
 )
 
 from rleval_nb import EvaluationError, Evaluator, Snapshot, load_run
+from rleval_nb.adapters.copies import copy_state
 from tests.conftest import need
 from tests.helpers import Countdown, codes, lengths, linear
 from tests.programs import output_of
@@ -204,7 +206,7 @@ def test_an_unknown_wrapper_is_refused_by_name(evaluate, model):
     with pytest.raises(EvaluationError, match="evaluation env has the VecEnv wrapper Doubling"):
         evaluate(lambda: Doubling(make_vec_env(pendulum)), model)
     with pytest.raises(EvaluationError, match="is the training env"):
-        evaluate(model.get_env(), model)
+        Evaluator(model.get_env(), model)
 
 
 def test_a_loaded_model_has_an_unknown_normaliser_until_it_is_given(evaluator_for, evaluate, model, tmp_path):
@@ -233,6 +235,35 @@ def test_a_loaded_model_has_an_unknown_normaliser_until_it_is_given(evaluator_fo
         own = evaluate(normalised, loaded, num_trajectories=2)
         CLOSE(own.returns, expected)
         assert codes(own.warnings) == ["own-statistics"]
+
+
+def test_a_loaded_checkpoint_is_told_that_it_got_the_statistics_of_now(evaluator_for, model, tmp_path):
+    model.save(tmp_path / "model.zip")
+    result = evaluator_for(pendulum, model, num_trajectories=1).evaluate(PPO.load(tmp_path / "model.zip"))
+    assert codes(result.warnings) == ["newer-statistics"]
+
+
+def test_an_evaluation_envs_own_statistics_are_read_each_time(evaluator_for, model):
+    env = VecNormalize(make_vec_env(pendulum), training=False, clip_obs=1.5, epsilon=0.01)
+    env.obs_rms.update(np.random.default_rng(0).normal(0, 9, (2_000, 3)))
+    evaluator = evaluator_for(env, copy_state(model.policy), num_trajectories=2)
+    evaluator.evaluate()
+    sync_envs_normalization(model.get_env(), env)
+    CLOSE(evaluator.evaluate().returns, normalised_returns(model, range(2)))
+
+
+def test_act_gets_a_models_normaliser_only_as_train_env(evaluate, model):
+    def act(state, observation):
+        return (state[0] if isinstance(state, tuple) else state).predict(observation, deterministic=True)[0]
+
+    options = {"act": act, "num_trajectories": 2}
+    for state in (model, model.policy, (model, 0)):
+        raw, given = (evaluate(pendulum, state, train_env=env, **options) for env in (None, model.get_env()))
+        CLOSE(raw.returns, predicted(model, pendulum(), range(2)))
+        CLOSE(given.returns, normalised_returns(model, range(2)))
+        assert (codes(raw.warnings), given.warnings) == (["unknown-normalizer"], [])
+    with pytest.raises(EvaluationError, match=r"'policy\.1' \(a VecNormalize\).*train_env="):
+        Evaluator(pendulum, (model, model.get_env()), **options)
 
 
 def test_the_best_score_is_had_again_in_a_fresh_process(model, tmp_path):
