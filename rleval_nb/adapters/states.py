@@ -46,6 +46,10 @@ class State(Weights):
         return size_of((self.tensors, self.attributes) if self.whole is None else self.whole)
 
     def numbers(self) -> Mapping[str, torch.Tensor | np.ndarray]:
+        if not self.tensors and not all(
+            isinstance(each, (*CODE, *stacks.ENV_TYPES)) for each in self.unstored.values()
+        ):
+            return {}  # what is learnt may be in a part that cannot be read
         found = ((name, *each) for name, value in self.attributes.items() for each in enumerate(numbers_in(value)))
         return {
             **self.tensors,
@@ -56,7 +60,9 @@ class State(Weights):
 def model_parts(model: Any) -> dict[str, Any]:
     """What the ``predict`` of a Stable-Baselines3 model reads besides its policy."""
     names = (names_behind(type(model), "predict") | {"exploration_rate"}) - {"policy", *sb3.TRAINING_PARTS}
-    return {name: each for name, each in vars(model).items() if name in names and not isinstance(each, CODE)}
+    inner = set(map(id, model.policy.modules()))  # such as the alias q_net
+    parts = {name: each for name, each in vars(model).items() if name in names and id(each) not in inner}
+    return {name: each for name, each in parts.items() if not isinstance(each, CODE)}
 
 
 def _is_opaque(value: Any) -> bool:
@@ -64,8 +70,9 @@ def _is_opaque(value: Any) -> bool:
     cls = type(value)
     is_python = all(base.__flags__ & _IS_PYTHON_CLASS for base in cls.__mro__[:-1]) or cls is types.SimpleNamespace
     has_own_format = is_installed(value) and any("__getstate__" in vars(base) for base in cls.__mro__[:-1])
-    is_empty = not (hasattr(value, "__dict__") or slot_names(value.__class__))
-    return not is_python or is_empty or has_own_format or isinstance(value, (Enum, *stacks.ENV_TYPES))
+    is_foreign = is_library(cls) or is_installed(value)  # its slots may cache each other, as a Path's do
+    has_parts = not is_foreign if slot_names(value.__class__) else hasattr(value, "__dict__")
+    return not (is_python and has_parts) or has_own_format or isinstance(value, (Enum, *stacks.ENV_TYPES))
 
 
 def _members(value: Any) -> dict[Any, Any] | None:

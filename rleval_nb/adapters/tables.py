@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from tensordict import TensorDict
 from torch import nn
 
 DICTS = (dict, defaultdict, OrderedDict, Counter)
 _NUMBERS = {np.dtype(code).type for code in "?bhilqBHILQefd"}
 ATOMS = frozenset({types.NoneType, bool, int, float, str, bytes, *_NUMBERS})
+_HOLDERS = (list, tuple, dict, TensorDict)
 _TABLE = 64  # items, from which a container is worth a faster copy than deepcopy's
 
 
@@ -42,7 +44,7 @@ def is_table(value: Any) -> bool:
 
 
 def _items(container: Any) -> Any:
-    return container.values() if isinstance(container, dict) else container
+    return container.values() if isinstance(container, (dict, TensorDict)) else container
 
 
 def _with_values(table: Any, values: Any) -> Any:
@@ -88,10 +90,9 @@ def numbers_in(value: object) -> Iterator[Any]:
     """All those of plain data, in few arrays and tensors, level by level."""
     items = [value]
     while items:
-        if (stacked := _stacked(items) if len(items) >= _TABLE else None) is not None:
-            yield stacked
-            return
         yield np.array([each for each in items if isinstance(each, int | float | np.number)], float)
-        yield from (each for each in items if isinstance(each, np.ndarray))
-        yield from (each for each in items if isinstance(each, torch.Tensor) and each.layout == torch.strided)
-        items = list(chain.from_iterable(_items(each) for each in items if isinstance(each, dict | list | tuple)))
+        arrays = [each for each in items if isinstance(each, np.ndarray)]
+        yield from [np.concatenate(arrays, axis=None)] if len(arrays) >= _TABLE else arrays
+        others = [each for each in items if type(each) is not np.ndarray and type(each) not in ATOMS]
+        yield from (each for each in others if isinstance(each, torch.Tensor) and each.layout == torch.strided)
+        items = list(chain.from_iterable(_items(each) for each in others if isinstance(each, _HOLDERS)))

@@ -155,8 +155,8 @@ class Agent(Protocol):
         return None
 
     @contextmanager
-    def after_reset(self) -> Iterator[Collection[str] | None]:
-        """For checks: acts as after a reset of the policy's own that ``start`` leaves out. Gives what that changed."""
+    def after_reset(self, names: Collection[str]) -> Iterator[Collection[str] | None]:
+        """For checks: acts with these names as an uncalled ``reset()`` would set them. Gives those that changed."""
         yield None
 
     def state(self) -> Mapping[str, object]:

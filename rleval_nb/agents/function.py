@@ -21,7 +21,7 @@ from rleval_nb.agents import sb3_doubts
 from rleval_nb.agents.acting import Acting
 from rleval_nb.agents.base import Agent, Context
 from rleval_nb.agents.forms import form_for
-from rleval_nb.agents.memory import contained_resets, reseed
+from rleval_nb.agents.memory import reseed, reset_values
 from rleval_nb.agents.reach import Reach
 from rleval_nb.agents.torch_base import refuse_nan
 from rleval_nb.envs.batch import CPU, Batch, Infos, as_tensor
@@ -60,14 +60,6 @@ def _values(state: object) -> dict[str, object]:
     return (
         parts.tensors | plain | {name: each for name, each in parts.unstored.items() if isinstance(each, deque | set)}
     )
-
-
-def _nan_findings(state: State) -> Iterator[Finding]:
-    """No refusal, because NaN may mark what a table leaves out."""
-    for name, value in state.attributes.items():
-        if not isinstance(value, float | np.generic) and any((each != each).any() for each in numbers_in(value)):
-            text = f"'{weights.join('policy', name)}' holds NaN, which an argmax turns into a plausible action. "
-            yield Finding("nan-state", f"{text}Training may have diverged. If NaN is meant to be there, mute this.")
 
 
 class FunctionAgent(Agent):
@@ -139,6 +131,7 @@ class FunctionAgent(Agent):
         reach = Reach.of(policy)
         self.entry_points, self._uses_live_module = reach.entry_points, reach.has_live_module
         self.shared_generators, self.first_outside = reach.generators, policy.outside_tables
+        self._mentioned = reach.mentioned
 
     @property
     def path_reason(self) -> str:
@@ -182,6 +175,20 @@ class FunctionAgent(Agent):
             text = "act uses a trainable module that is not in its policy argument, so no snapshot holds it. Pass that "
             yield Finding("uncaptured-state", f"{text}module as the policy, or in a tuple, and use act's own argument.")
 
+    def _may_read(self, name: str) -> bool:
+        """Not if the way to it has an attribute that the code never mentions, such as a replay buffer."""
+        parts, skeleton = name.split("."), self._acting.skeleton
+        attributes = (part for at, part in enumerate(parts) if isinstance(skeleton.get(".".join(parts[:at])), str))
+        return all(part in self._mentioned or not part.isidentifier() for part in attributes)
+
+    def _nan_findings(self, state: State) -> Iterator[Finding]:
+        """No refusal, because NaN may mark what a table leaves out."""
+        for name, value in state.attributes.items():
+            is_read = self._may_read(name) and not isinstance(value, float | np.generic)
+            if is_read and any((each != each).any() for each in numbers_in(value)):
+                text = f"'{weights.join('policy', name)}' holds NaN, which an argmax turns into a plausible action. "
+                yield Finding("nan-state", f"{text}Training may have diverged. If NaN is meant to be there, mute this.")
+
     @contextmanager
     def playing(self, given: Weights | None, exploration_type: str) -> Iterator[list[Finding]]:
         try:
@@ -190,7 +197,7 @@ class FunctionAgent(Agent):
                 self._state = copies.copy_state(self._state, torch.device(self.context.device))
             self._is_deterministic = exploration_type != "random"
             findings += self._inspect(copies.parts_of(self._state))
-            findings += _nan_findings(given) if isinstance(given, State) else ()
+            findings += self._nan_findings(given) if isinstance(given, State) else ()
             with sb3.exploring_apart() if self._acting.has_models else nullcontext():
                 yield findings
         finally:
@@ -254,12 +261,15 @@ class FunctionAgent(Agent):
         return differing(fingerprints(_values(self._state)), fingerprints(_values(self._acting.state)))
 
     @contextmanager
-    def after_reset(self) -> Iterator[Collection[str] | None]:
-        """Episodes never get it, because a ``reset()`` may also clear what was learnt."""
-        kept, spare = (self._state, self._copiers), copies.copy_state(self._state)
-        resets = [reset for part in copies.parts_of(spare) for reset in contained_resets(part)]
-        for reset in resets:
-            reset()
+    def after_reset(self, names: Collection[str]) -> Iterator[Collection[str] | None]:
+        """The ``reset()`` itself is never run: it may clear what was learnt, or reach training's globals and files."""
+        kept, spare, resets = (self._state, self._copiers), copies.copy_state(self._state), False
+        wanted = {name.rpartition(".")[2] for name in names}
+        for part in copies.parts_of(spare):
+            for name, value in reset_values(part).items():
+                if name in wanted:
+                    object.__setattr__(part, name, value)
+                    resets = True
         self._state, self._copiers = spare, {}
         try:
             yield differing(fingerprints(_values(kept[0])), fingerprints(_values(spare))) if resets else None

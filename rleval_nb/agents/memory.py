@@ -1,11 +1,12 @@
 """Puts back whatever acting has changed in a policy's attributes, such as a queue of planned actions."""
 
 import copy
+import dis
 import inspect
 import re
 import types
-from collections import ChainMap
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections import ChainMap, deque
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -19,7 +20,7 @@ from rleval_nb.adapters import stacks, weights
 from rleval_nb.adapters.draws import unredirected
 from rleval_nb.adapters.fingerprints import CONTAINERS, GENERATORS
 from rleval_nb.adapters.outside import attributes_by_method
-from rleval_nb.adapters.references import is_library, used_by
+from rleval_nb.adapters.references import is_library
 from rleval_nb.adapters.torch_internals import MODULE_INTERNALS
 
 _RESET = re.compile(r"reset(_(hidden|state|memory|episode)\w*)?")
@@ -70,20 +71,18 @@ def _resets(owner: object) -> Iterator[tuple[str, set[str]]]:
                 yield name, found
 
 
-def _is_inert(used: object) -> bool:
-    makes_blank = str(getattr(used, "__name__", "")).startswith(("zeros", "ones", "full"))
-    return makes_blank or isinstance(used, type | types.ModuleType | int | float | None)
-
-
-def contained_resets(owner: object) -> Iterator[Callable[[], object]]:
-    """Its methods, such as ``reset()``, that call no other and can reach nothing outside it."""
-    methods = attributes_by_method(owner)
-    for method in (getattr(owner, name) for name in methods if _RESET.fullmatch(name)):
-        function = getattr(method, "__func__", None)
-        if isinstance(function, types.FunctionType) and methods.keys().isdisjoint(function.__code__.co_names):
-            with suppress(TypeError):  # it needs arguments
-                inspect.signature(method).bind()
-                yield from [method] * all(map(_is_inert, used_by(function)))
+def reset_values(owner: object) -> dict[str, object]:
+    """What its methods such as ``reset()`` would set attributes to, as far as that shows without running them."""
+    found: dict[str, object] = {}
+    for name in filter(_RESET.fullmatch, attributes_by_method(owner)):
+        code = getattr(inspect.getattr_static(type(owner), name), "__code__", None)
+        steps = list(dis.get_instructions(code)) if code else []
+        for first, second, third in zip(steps, steps[1:], steps[2:], strict=False):
+            if first.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and third.opname == "STORE_ATTR":
+                found[third.argval] = first.argval
+            elif second.argval == "clear" and isinstance(own := getattr(owner, str(first.argval), None), CONTAINERS):
+                found[first.argval] = deque(maxlen=own.maxlen) if isinstance(own, deque) else type(own)()
+    return found
 
 
 def reseed(generator: Any) -> None:

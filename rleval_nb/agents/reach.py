@@ -17,6 +17,7 @@ _GLOBAL = [getattr(call, "__self__", None) for call in (random.random, np.random
 
 class Reach(NamedTuple):
     entry_points: frozenset[str]  # the methods that it may call
+    mentioned: frozenset[str]  # all attributes that the code behind it names
     has_live_module: bool
     generators: list[object]  # and spaces, if it samples any
 
@@ -27,8 +28,8 @@ class Reach(NamedTuple):
         own = set(map(id, (*parts_of(acting.state), *_GLOBAL)))
         outside = [each for each in reached if id(each) not in own]
         generators: list[object] = [each for each in outside if isinstance(each, GENERATORS)]
-        if "sample" in references.names_in(reached):
+        if "sample" in (mentioned := references.names_in(reached)):
             generators += [each for each in outside if isinstance(each, gym.Space)]
             generators += [each.action_space for each in outside if isinstance(each, gym.Env | gym.vector.VectorEnv)]
             generators += [each.single_action_space for each in outside if isinstance(each, gym.vector.VectorEnv)]
-        return cls(names, bool(references.trainable(outside)), generators)
+        return cls(names, mentioned, bool(references.trainable(outside)), generators)

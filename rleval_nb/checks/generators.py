@@ -2,6 +2,7 @@
 
 import os
 import random
+import time
 from collections.abc import Iterator
 
 import numpy as np
@@ -22,6 +23,7 @@ _ENTRY_POINTS = frozenset(
 )
 _SUSPECTS, _IS_CLEARED = "users of global generators", "the policy draws from none"  # in Setup.remembered
 _TRIES = 5
+_WATCH = 0.05  # seconds at most, to see whether training draws meanwhile
 
 
 def _global_generator(item: object) -> str | None:
@@ -69,8 +71,19 @@ class PolicyDraws(Check):
         return id(setup.agent.policy) in _suspects(setup)
 
     def on_rollout(self, setup: Setup, job: Job, outcome: Outcome) -> Iterator[Finding]:
-        tries = ((_states(setup), self.evidence.ask(), _states(setup)) for _ in range(_TRIES))
-        setup.remembered[_IS_CLEARED] = any(before == after for before, _, after in tries)
+        answers, is_busy = [], False
+        for _ in range(_TRIES):
+            before, start = _states(setup), time.perf_counter()
+            answers.append(self.evidence.ask())
+            if is_cleared := (after := _states(setup)) == before:
+                break
+            if setup.agent.shared_generators:
+                time.sleep(min(time.perf_counter() - start, _WATCH))
+                is_busy |= _states(setup) != after
+        if is_busy and not is_cleared and "random." not in _suspects(setup)[id(setup.agent.policy)][1]:
+            # Training draws from the same generator all the time, so only the actions can tell.
+            is_cleared = not any(answers[0].gap(each) for each in answers)
+        setup.remembered[_IS_CLEARED] = is_cleared
         yield from ()
 
 

@@ -78,7 +78,7 @@ class State(Check):
             yield Finding("learning-buffer", text)
         memory = [name for name in changed if matters and name not in (*learnt, *agent.cleared())]
         filled = [n for n in memory if n in fresh and any(0 < fresh[n][1] != each.get(n, (0, 0))[1] for each in later)]
-        with agent.after_reset() as reset:
+        with agent.after_reset(changed) as reset:
             self.evidence.is_thin |= reset == []  # training may not have acted yet
             stale = [name for name in changed if name in (reset or ())]
             stale = stale if stale and ask().gap(afresh, with_scores=True) > 0 else []

@@ -4,6 +4,7 @@ import threading
 from collections import Counter, defaultdict, deque, namedtuple
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import gymnasium as gym
@@ -400,6 +401,56 @@ def test_what_training_left_in_an_agent_is_named_until_act_resets_it(evaluator_f
         evaluator.evaluate() if not is_used_first else None
         planner.steps = 99
         assert ((result := evaluator.evaluate()).mean, codes(result.warnings)) == expected
+
+
+def test_an_agents_reset_is_never_run_and_what_acting_never_reads_raises_no_warning(evaluator_for, tmp_path):
+    class Scribe:
+        def __init__(self, folder):
+            self.folder, self.buffer, self.table, self.last = folder, np.full(9, np.nan), {Pair(0, 0): 0.0}, None
+            self.epsilon = 1.0
+
+        def reset(self):
+            self.last = None
+            self.table.clear()
+            (self.folder / "log").touch()
+
+        def act(self, observation):
+            self.last = observation[0]
+            return [self.table[0, 0]]
+
+    evaluator = evaluator_for(Countdown, act=(scribe := Scribe(tmp_path)).act, num_trajectories=1)
+    for step in range(1, 12):
+        scribe.table[0, 0], scribe.epsilon, scribe.last = step, max(0, 4 - step), 7.0
+        result = evaluator.evaluate(step=step)
+        assert (result.mean, result.warnings, result.notes) == (2 * step, [], [])
+    evaluator.snapshot().load_into(other := Scribe(folder := Path("elsewhere")))
+    assert (str(folder / "x"), other.table, list(tmp_path.iterdir())) == ("elsewhere/x", {(0, 0): 11}, [])
+
+
+def test_a_draw_that_only_training_makes_is_not_blamed_on_act(evaluate):
+    generator, stop = np.random.default_rng(0), threading.Event()
+    drew = threading.Condition()
+
+    def train():
+        while not stop.is_set():
+            with drew:
+                generator.random()
+                drew.notify_all()
+            stop.wait(1e-5)
+
+    def act(observation, deterministic):
+        with drew:  # so that training draws during each call
+            drew.wait()
+        return [1 if deterministic else generator.random()]
+
+    (training := threading.Thread(target=train)).start()
+    try:
+        greedy_result, random_result = (
+            evaluate(Countdown, act=act, num_trajectories=2, exploration_type=each) for each in ("mode", "random")
+        )
+    finally:
+        stop.set(), training.join()
+    assert greedy_result.warnings == [] and "global-generator" in codes(random_result.warnings)
 
 
 def test_act_is_not_asked_about_an_episodes_last_observation(evaluate):

@@ -277,7 +277,9 @@ def test_a_tuple_action_may_be_one_tensor_with_rows_first_or_a_tuple(evaluate, r
 
 def test_a_tuple_observation_is_stacked_only_where_torchrl_can(evaluate):
     def seen(space):
-        module = Acting(lambda self, x: torch.full((2, 1), float(x.ndim if torch.is_tensor(x) else 0)))
+        module = Acting(
+            lambda self, x: torch.full((len(x), 1), float(x.ndim)) if torch.is_tensor(x) else 0 * x[0][:, :1]
+        )
         make = partial(Echo, space, spaces.Box(0, 9, (1,)), exact=False)
         return evaluate(make, module, num_trajectories=2, metrics_fn=lambda td: {"a": td["action"].max()})["eval/a"]
 
