@@ -346,11 +346,7 @@ class Evaluator:
         require_extra("stable_baselines3", "sb3", "callback()")
         from rleval_nb.sb3_callback import EvaluatorCallback
 
-        return EvaluatorCallback(self._journal, begin=self._begin_learning, tick=self.tick, end=self._end_learning)
-
-    def _begin_learning(self, model: object) -> None:
-        if not self._sources.follows(model):
-            raise ValueError("This callback's evaluator watches another policy. Create an Evaluator for this model.")
+        return EvaluatorCallback(self._journal, begin=self._sources.follow, tick=self.tick, end=self._end_learning)
 
     def _end_learning(self, step: int) -> None:
         given, _ = self._given(None, step, None, "tick")

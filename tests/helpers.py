@@ -1,5 +1,6 @@
 """Envs and policies whose returns are known, and plain loops to check the others against."""
 
+import random
 import re
 import threading
 
@@ -255,3 +256,12 @@ def batched(kind, make_env, count=2):
 
 
 KINDS = ["raw", "general", "SerialEnv", "ParallelEnv", "SyncVectorEnv", "AsyncVectorEnv", "SameStep"]
+
+
+def generator_states():
+    return (
+        torch.get_rng_state().tolist(),
+        np.random.get_state()[1].tolist(),
+        np.random.get_state()[2],
+        random.getstate(),
+    )

@@ -1,12 +1,10 @@
 """The state that ``act`` gets, as weights: a whole copy, and by dotted name the parts that a file can hold."""
 
-import copy
 import types
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import gymnasium as gym
@@ -17,20 +15,18 @@ from torch import nn
 
 from rleval_nb.adapters import sb3, stacks, weights
 from rleval_nb.adapters.copies import CODE, attributes, copy_state, size_of, slot_names
-from rleval_nb.adapters.draws import unredirected
 from rleval_nb.adapters.fingerprints import GENERATORS
 from rleval_nb.adapters.references import is_installed, is_library, names_behind
 from rleval_nb.adapters.tables import DICTS, is_plain, numbers_in
-from rleval_nb.adapters.torch_internals import MODULE_INTERNALS, as_array, uncompiled
+from rleval_nb.adapters.torch_internals import MODULE_INTERNALS
 from rleval_nb.adapters.weights import Weights, join
-from rleval_nb.errors import EvaluationError, listed, message_of
+from rleval_nb.errors import EvaluationError, message_of
 
 Skeleton = Mapping[str, object]  # by name, the objects and containers that a file's values are put back into
 
 # Training does not teach these anything. Generators are seeded afresh for each episode.
-_SETTINGS = (gym.Space, torch.device, torch.dtype, np.dtype, torch.optim.Optimizer, *GENERATORS)
-_LEAVES = (torch.Tensor, nn.Parameter, TensorDict)
-_ARRAYS = (np.ndarray, torch.Tensor)
+SETTINGS = (gym.Space, torch.device, torch.dtype, np.dtype, torch.optim.Optimizer, *GENERATORS)
+LEAVES = (torch.Tensor, nn.Parameter, TensorDict)
 _IS_PYTHON_CLASS = 1 << 9
 
 
@@ -61,8 +57,7 @@ def model_parts(model: Any) -> dict[str, Any]:
     """What the ``predict`` of a Stable-Baselines3 model reads besides its policy."""
     names = (names_behind(type(model), "predict") | {"exploration_rate"}) - {"policy", *sb3.TRAINING_PARTS}
     inner = set(map(id, model.policy.modules()))  # such as the alias q_net
-    parts = {name: each for name, each in vars(model).items() if name in names and id(each) not in inner}
-    return {name: each for name, each in parts.items() if not isinstance(each, CODE)}
+    return {k: v for k, v in vars(model).items() if k in names and id(v) not in inner and not isinstance(v, CODE)}
 
 
 def _is_opaque(value: Any) -> bool:
@@ -75,7 +70,7 @@ def _is_opaque(value: Any) -> bool:
     return not (is_python and has_parts) or has_own_format or isinstance(value, (Enum, *stacks.ENV_TYPES))
 
 
-def _members(value: Any) -> dict[Any, Any] | None:
+def members_of(value: Any) -> dict[Any, Any] | None:
     """None for what cannot be taken apart."""
     if isinstance(value, sb3.BaseAlgorithm):
         return {"policy": value.policy, **model_parts(value)}
@@ -84,7 +79,7 @@ def _members(value: Any) -> dict[Any, Any] | None:
         names = [name for name, each in own.items() if name not in MODULE_INTERNALS and not isinstance(each, CODE)]
         return dict(value._modules.items()) | {name: own[name] for name in names}
     if type(value) in DICTS:  # a table with keys that no file can hold
-        return None if is_plain(list(value.values()), _LEAVES) and not is_plain(list(value)) else dict(value)
+        return None if is_plain(list(value.values()), LEAVES) and not is_plain(list(value)) else dict(value)
     if isinstance(value, list | tuple):
         return dict(enumerate(value))
     return None if _is_opaque(value) else attributes(value)
@@ -93,7 +88,7 @@ def _members(value: Any) -> dict[Any, Any] | None:
 def _shape_of(value: object, members: Mapping[object, object]) -> object:
     if isinstance(value, dict):  # plain values may come later, under keys that a dotted name gives back
         return frozenset(
-            k for k, each in members.items() if not is_plain(each, _LEAVES) or type(k) is not str or "." in k
+            k for k, each in members.items() if not is_plain(each, LEAVES) or type(k) is not str or "." in k
         )
     return len(members) if isinstance(value, list | tuple) else type(value).__name__
 
@@ -107,15 +102,15 @@ class _Parts:
         self._add(whole, "", False)
 
     def _add(self, value: Any, path: str, is_child: bool) -> None:
-        if isinstance(value, _SETTINGS) or (is_child and value is None):
+        if isinstance(value, SETTINGS) or (is_child and value is None):
             return
-        if is_plain(value, _LEAVES):
+        if is_plain(value, LEAVES):
             self.state.attributes[path] = value
             return
         if id(value) in self._seen and path not in (self._known or ()):  # two parts may since have become one
             return
         self._seen.add(id(value))
-        if (members := _members(value)) is not None:
+        if (members := members_of(value)) is not None:
             self.skeleton[path] = _shape_of(value, members)
         if members is None or (self._known is not None and self._known.get(path) != self.skeleton[path]):
             self.state.unstored[path] = value
@@ -129,7 +124,7 @@ class _Parts:
 
 
 def _uncopyable(value: object, path: str, depth: int = 8) -> str:
-    for name, member in (_members(value) or {}).items() if depth else ():
+    for name, member in (members_of(value) or {}).items() if depth else ():
         try:
             copy_state(member)
         except Exception:
@@ -155,121 +150,8 @@ def parts_by_name(duplicate: object, known: Skeleton | None = None) -> State:
     return _Parts(duplicate, known).state
 
 
-def _filled(target: Any, value: Any, written: dict[int, object]) -> Any:
-    """``target`` with the value in it, or a copy of the value where that cannot be done in place."""
-    if id(target) in written:  # under another name, and perhaps with other values
-        if (
-            isinstance(target, _ARRAYS)
-            and isinstance(value, _ARRAYS)
-            and np.array_equal(as_array(target), as_array(value))
-        ):
-            return target
-        target = copy_state(target) if isinstance(target, TensorDict | torch.Tensor) else copy.copy(target)
-    written[id(target)], fill = target, partial(_filled, written=written)
-    if isinstance(target, np.ndarray) and isinstance(value, np.ndarray):
-        if (target.shape, target.dtype) == (value.shape, value.dtype) and target.flags.writeable:
-            np.copyto(target, value)
-            return target
-    elif isinstance(target, torch.Tensor) and isinstance(value, torch.Tensor):
-        fits = (target.shape, target.dtype) == (value.shape, value.dtype)
-        return target.copy_(value) if fits else copy_state(value, target.device)
-    elif isinstance(target, TensorDict) and isinstance(value, TensorDict):
-        return target.update_(value)
-    elif isinstance(target, dict) and isinstance(value, dict):
-        old, new = dict(target), isinstance(target, defaultdict) and target.default_factory
-        target.clear()
-        for key, item in value.items():  # only the factory knows what kind of dict an inner one is
-            target[key] = fill(old[key] if key in old else new() if new and isinstance(item, dict) else None, item)
-        return target
-    elif isinstance(target, list) and isinstance(value, list):
-        target[:] = map(fill, [*target, *[None] * len(value)], value)
-        return target
-    elif isinstance(target, tuple) and isinstance(value, tuple) and len(target) == len(value):
-        return _with_members(target, dict(enumerate(map(fill, target, value))))
-    elif isinstance(value, int | float | str | bytes | np.generic | None):
-        return target if type(target) is type(value) and target == value else value
-    return value.copy() if type(value) is np.ndarray else copy_state(value)
-
-
-def _with_members(target: Any, members: Mapping[Any, object]) -> Any:
-    own = _members(target) or {}
-    changed = {name: each for name, each in members.items() if name not in own or own[name] is not each}
-    if isinstance(target, tuple):
-        return getattr(target, "_make", tuple)(members.values()) if changed else target
-    for name, each in changed.items():
-        if name in slot_names(target.__class__):
-            object.__setattr__(target, name, each)
-            continue
-        is_child = isinstance(target, nn.Module) and name in target._modules
-        (target if isinstance(target, list | dict) else target._modules if is_child else vars(target))[name] = each
-    return target
-
-
-class _Restorer:
-    def __init__(self, state: State) -> None:
-        self._state, self._seen, self._missing = state, set[int](), list[str]()
-        self._values = state.attributes | ({} if state.whole is None else state.unstored)
-        self._tensors, self._written = dict(state.tensors), dict[int, object]()
-
-    def _load_module(self, module: nn.Module, path: str) -> None:
-        own = {name: join(path, name) for name in weights.tensors_of(module)}
-        tensors = {name: self._tensors.pop(whole) for name, whole in own.items() if whole in self._tensors}
-        stored, names = self._state.extra_state, dict(weights.modules_of(module))
-        extra = {name: stored[join(path, name)] for name in names if join(path, name) in stored}
-        weights.load_weights(Weights(tensors, extra), module, join("policy", path))
-
-    def _additions(self, path: str) -> Iterator[tuple[str, object]]:
-        """Attributes and keys that the target has yet to get."""
-        for whole in [each for each in self._values if each and each.rpartition(".")[0] == path]:
-            yield whole.rpartition(".")[2], _filled(None, self._values.pop(whole), {})
-
-    def restored(self, target: Any, path: str, is_child: bool = False) -> Any:
-        if isinstance(target, _SETTINGS):
-            self._values.pop(path, None)
-            return target
-        if path in self._values:
-            return _filled(target, self._values.pop(path), self._written)
-        if is_plain(target, _LEAVES) or path in self._state.unstored or id(target) in self._seen:
-            self._missing += [path] * (weights.is_array(target) and path not in self._state.unstored)
-            return target
-        self._seen.add(id(target))
-        if (members := _members(inner := uncompiled(target))) is None:
-            return target
-        if isinstance(inner, nn.Module) and not is_child:
-            self._load_module(inner, path)
-        children = inner._modules if isinstance(inner, nn.Module) else ()
-        members = {n: self.restored(each, join(path, str(n)), n in children) for n, each in members.items()}
-        found = _with_members(inner, members | ({} if isinstance(inner, list | tuple) else dict(self._additions(path))))
-        return target if found is inner else found
-
-    def check(self) -> None:
-        unexpected = [join("policy", name) for name in (*self._tensors, *self._values)]
-        problems = [f"unexpected {listed(unexpected)}"] * bool(unexpected)
-        problems += [f"missing {listed([join('policy', name) for name in self._missing])}"] * bool(self._missing)
-        if problems:
-            cure = "Pass a policy with the structure of the one that was evaluated."
-            raise EvaluationError(f"The snapshot does not fit the policy: {'; '.join(problems)}. {cure}")
-
-
-def load_plain(given: Any, parts: Mapping[str, object]) -> dict[str, Any]:
-    """``parts`` with the values that ``as_plain`` took from others like them."""
-    state = State(
-        given["tensors"], given["extra_state"], given["attributes"], unstored=dict.fromkeys(given["unstored"])
-    )
-    return vars(restore(state, types.SimpleNamespace(**parts)))
-
-
 def as_plain(parts: Mapping[str, object]) -> dict[str, Any]:
     """A copy of all that a file can hold of them, with the names of the rest."""
     state = parts_by_name(copy_or_refuse(types.SimpleNamespace(**parts)))
     held = {"tensors": state.tensors, "extra_state": state.extra_state, "attributes": state.attributes}
     return held | {"unstored": list(state.unstored)}
-
-
-def restore(state: State, target: object) -> Any:
-    """Writes the state into ``target``, and gives that, or something new if it cannot be changed in place."""
-    restorer = _Restorer(state)
-    with torch.no_grad(), unredirected():
-        restored = restorer.restored(target, "")
-    restorer.check()
-    return restored

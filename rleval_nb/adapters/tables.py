@@ -66,15 +66,17 @@ def copy_table(value: Any) -> Any:
     return _with_values(value, copies) if kind in DICTS else kind(copies)
 
 
-def _stacked(items: Collection[Any]) -> np.ndarray | None:
-    """None unless they are arrays of one shape and dtype."""
+def stacked(items: Collection[Any]) -> np.ndarray | None:
+    """None unless they are a table's worth of arrays of one shape and dtype."""
+    if len(items) < _TABLE:
+        return None
     are_like = set(map(type, items)) == {np.ndarray} and len(set(map(attrgetter("shape", "dtype"), items))) == 1
     return np.array(list(items)) if are_like else None
 
 
 def copier_of(table: Any) -> Callable[[], Any]:
     """For one copy after another. Each takes over the arrays of the one before, which is far faster."""
-    if not isinstance(table, dict) or (values := _stacked(table.values())) is None or values.ndim < 2:
+    if not isinstance(table, dict) or (values := stacked(table.values())) is None or values.ndim < 2:
         return lambda: copy_table(table)
     working = values.copy()
     views = _with_values(table, working)

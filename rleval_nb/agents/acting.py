@@ -16,7 +16,7 @@ from rleval_nb.adapters.outside import OWN, outside_state
 from rleval_nb.adapters.references import is_library
 from rleval_nb.adapters.torch_internals import uncompiled
 from rleval_nb.agents.copying import shared_hook
-from rleval_nb.agents.sb3_doubts import models_in
+from rleval_nb.agents.sb3_doubts import models_among
 from rleval_nb.errors import EvaluationError
 
 EXTRAS = ("info", "deterministic", "memory")
@@ -79,8 +79,9 @@ class Acting:
     def of(cls, state: object, act: Callable[..., object], batched: bool) -> Self:
         state, act = _unbound(state, uncompiled(act))
         extras = _extras(act, 1 if state is None else 2)
-        _refuse_shared_hooks(parts_of(duplicate := states.copy_or_refuse(state)))
-        acting = cls(state, act, batched, extras, states.skeleton_of(duplicate), bool(models_in(duplicate)))
+        parts = parts_of(duplicate := states.copy_or_refuse(state))
+        _refuse_shared_hooks(parts)
+        acting = cls(state, act, batched, extras, states.skeleton_of(duplicate), bool(models_among(parts)))
         return replace(acting, outside_tables=acting.outside(only_tables=True))
 
     def outside(self, only_tables: bool = False) -> dict[str, int]:

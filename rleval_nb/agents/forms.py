@@ -39,14 +39,9 @@ def cast(values: Any, dtype: torch.dtype | None) -> Any:
 def _described(value: object) -> str:
     if isinstance(value, np.ndarray | torch.Tensor):
         return f"an array of shape {tuple(value.shape)}"
-    size = f" of {len(value)}" if isinstance(value, tuple | list) else ""
-    return (
-        "None"
-        if value is None
-        else f"a value of type {type(value).__name__}"
-        if not size
-        else f"a {type(value).__name__}{size}"
-    )
+    if isinstance(value, tuple | list):
+        return f"a {type(value).__name__} of {len(value)}"
+    return "None" if value is None else f"a value of type {type(value).__name__}"
 
 
 def _no_action(value: object, leaf: Leaf, rows: int | None = None) -> EvaluationError:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from rleval_nb.adapters import copies, draws, sb3, states, weights
+from rleval_nb.adapters import copies, draws, restoring, sb3, states, weights
 from rleval_nb.adapters.fingerprints import GENERATORS, differing, fingerprints
 from rleval_nb.adapters.isolation import Stream
 from rleval_nb.adapters.states import State
@@ -96,7 +96,7 @@ class FunctionAgent(Agent):
         if given.whole is None and "" in given.unstored:
             cure = "Keep what training changes in arrays, tensors, numbers and dicts."
             raise EvaluationError(f"The stored snapshot lacks the whole policy, which no file can hold. {cure}")
-        if states.restore(given, trial := states.copy_or_refuse(policy)) is not trial:
+        if restoring.restore(given, trial := states.copy_or_refuse(policy)) is not trial:
             raise EvaluationError(
                 f"The snapshot cannot be written into this {type(policy).__name__}. Pass a policy of the same kind, "
                 "shape and dtype. Numbers in a tuple cannot be changed: pass a list in its place."
@@ -105,7 +105,7 @@ class FunctionAgent(Agent):
     @staticmethod
     def load(given: Weights, policy: Any) -> None:
         if isinstance(given, State):
-            states.restore(given, policy)
+            restoring.restore(given, policy)
         elif isinstance(policy, nn.Module):
             weights.load_weights(given, policy)
         else:
@@ -158,7 +158,7 @@ class FunctionAgent(Agent):
             return state, []
         text = f"The stored snapshot lacks {listed([weights.join('policy', name) for name in given.unstored])}, so the "
         text += "evaluator's policy kept its own. Keep what training changes in arrays, tensors, numbers and dicts."
-        return states.restore(given, state), [Finding("missing-extra-state", text)] if given.unstored else []
+        return restoring.restore(given, state), [Finding("missing-extra-state", text)] if given.unstored else []
 
     def _inspect(self, parts: list[Any]) -> Iterator[Finding]:
         tensors = [each for each in parts if isinstance(each, torch.Tensor)]
@@ -222,15 +222,11 @@ class FunctionAgent(Agent):
         return player
 
     def _call(self, row: int, observation: object, info: object) -> object:
-        player, acting, own = self._player(row), self._acting, self.context.draws
+        player, acting = self._player(row), self._acting
         arguments = (observation,) if acting.state is None else (player.state, observation)
         offered = {"info": info, "deterministic": self._is_deterministic, "memory": player.memory}
-        previous, own.stream = own.stream, player.stream
-        try:
-            with self._sparing():
-                return acting.act(*arguments, **{name: offered[name] for name in acting.extras})
-        finally:
-            own.stream = previous
+        with self.context.draws.using(player.stream), self._sparing():
+            return acting.act(*arguments, **{name: offered[name] for name in acting.extras})
 
     def act(self, batch: Batch, infos: Callable[[], Infos]) -> None:
         found = _BatchInfos(infos() if self.reads_infos else ())
@@ -263,15 +259,17 @@ class FunctionAgent(Agent):
     @contextmanager
     def after_reset(self, names: Collection[str]) -> Iterator[Collection[str] | None]:
         """The ``reset()`` itself is never run: it may clear what was learnt, or reach training's globals and files."""
-        kept, spare, resets = (self._state, self._copiers), copies.copy_state(self._state), False
         wanted = {name.rpartition(".")[2] for name in names}
+        if all(wanted.isdisjoint(reset_values(part)) for part in copies.parts_of(self._state)):
+            yield None
+            return
+        kept, spare = (self._state, self._copiers), copies.copy_state(self._state)
         for part in copies.parts_of(spare):
             for name, value in reset_values(part).items():
                 if name in wanted:
                     object.__setattr__(part, name, value)
-                    resets = True
         self._state, self._copiers = spare, {}
         try:
-            yield differing(fingerprints(_values(kept[0])), fingerprints(_values(spare))) if resets else None
+            yield differing(fingerprints(_values(kept[0])), fingerprints(_values(spare)))
         finally:
             (self._state, self._copiers), self._players = kept, {}

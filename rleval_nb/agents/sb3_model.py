@@ -11,7 +11,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from rleval_nb.adapters import draws, sb3, states, weights
+from rleval_nb.adapters import draws, restoring, sb3, states, weights
 from rleval_nb.adapters.copies import copy_state
 from rleval_nb.adapters.outside import outside_state
 from rleval_nb.adapters.references import is_library
@@ -87,13 +87,13 @@ class SB3Agent(TorchAgent):
     def check_fit(given: Weights, policy: Any) -> None:
         weights.check_fit(given, _network(policy))
         if _MODEL in given.attributes and isinstance(policy, sb3.BaseAlgorithm):
-            states.load_plain(given.attributes[_MODEL], copy_state(states.model_parts(policy)))
+            restoring.load_plain(given.attributes[_MODEL], copy_state(states.model_parts(policy)))
 
     @staticmethod
     def load(given: Weights, policy: Any) -> None:
         weights.load_weights(given, _network(policy))
         if _MODEL in given.attributes and isinstance(policy, sb3.BaseAlgorithm):
-            vars(policy).update(states.load_plain(given.attributes[_MODEL], states.model_parts(policy)))
+            vars(policy).update(restoring.load_plain(given.attributes[_MODEL], states.model_parts(policy)))
 
     @staticmethod
     def normalizer_doubt(policy: Any, knows_training: bool) -> str | None:
@@ -170,7 +170,7 @@ class SB3Agent(TorchAgent):
         self._memory, self._is_first = None, True
         if self._model is not None:  # whose predict may change it
             self._predictor, parts = copy.copy(self._model), copy_state(states.model_parts(self._model), self.device)
-            vars(self._predictor).update(states.load_plain(self._parts, parts) if self._parts else parts)
+            vars(self._predictor).update(restoring.load_plain(self._parts, parts) if self._parts else parts)
             reseed(self._predictor.action_space)
         if not self._is_deterministic:  # gSDE's noise would be training's last, in every episode
             for each in (self.policy, getattr(self.policy, "actor", None)):

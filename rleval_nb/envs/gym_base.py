@@ -20,10 +20,9 @@ from rleval_nb.envs.gym_rows import RawStep
 from rleval_nb.envs.instances import Instances
 from rleval_nb.envs.layout import describe
 from rleval_nb.envs.parity import untrue_layer
-from rleval_nb.envs.torchrl_views import SingleGymWrapper
+from rleval_nb.envs.torchrl_views import SIMPLE_SPACES, SingleGymWrapper
 from rleval_nb.records import Key
 
-_SIMPLE_SPACES = (gym.spaces.Box, gym.spaces.Discrete)
 Actions = np.ndarray | list[int]
 
 
@@ -56,7 +55,7 @@ def _columns(base: GymWrapper, space: gym.Space[Any]) -> list[_Column]:
     keys = {name: name if name in specs else "observation" for name in spaces}
     if len(specs) == 1:
         keys = dict.fromkeys(spaces, next(iter(specs)))
-    if sorted(keys.values()) != sorted(specs) or not all(isinstance(s, _SIMPLE_SPACES) for s in spaces.values()):
+    if sorted(keys.values()) != sorted(specs) or not all(isinstance(s, SIMPLE_SPACES) for s in spaces.values()):
         raise Unsupported("the observations are not a Box, a Discrete or a flat Dict of those")
     if base.reward_spec.shape[base.ndim :] != (1,):
         raise Unsupported("the reward is not a single number")
@@ -100,11 +99,10 @@ class GymBatch(EnvBatch):
             stack = stacks.unwrap(workers[0])
         _check_base(stack)
         single = "single_" if isinstance(stack.core, gym.vector.VectorEnv) else ""
-        if not isinstance(getattr(stack.gym_env, f"{single}action_space"), _SIMPLE_SPACES):
+        if not isinstance(getattr(stack.gym_env, f"{single}action_space"), SIMPLE_SPACES):
             raise Unsupported("the actions are not a Box or a Discrete")
         self._columns = _columns(stack.base, getattr(stack.gym_env, f"{single}observation_space"))
         self._decode = _decoder(stack.base.action_spec, self.specs.actions[0].start)
-        self._stack = stacks.unwrap(instances.first)
         self._rewards = [key for key in self.specs.rewards if key not in instances.view.state_keys]  # not a RewardSum's
 
     @abstractmethod

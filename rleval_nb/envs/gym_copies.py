@@ -4,14 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from torchrl.envs import Transform
 
 from rleval_nb.adapters import stacks
 from rleval_nb.envs.batch import Infos
 from rleval_nb.envs.gym_base import Actions, GymBatch
 from rleval_nb.envs.gym_rows import LocalRows, RawStep
 from rleval_nb.envs.instances import Instances
-from rleval_nb.normalizers.registry import kind_of
 
 
 class GymCopies(GymBatch):
@@ -24,9 +22,7 @@ class GymCopies(GymBatch):
     def __init__(self, instances: Instances) -> None:
         super().__init__(instances)
         self._names = [column.name for column in self._columns if column.name is not None]
-        # Only Gymnasium's own normalisers run in each env.
-        wrappers = [each.target for each in self._stack.layers if not isinstance(each.target, Transform)]
-        self._rows = LocalRows(instances, freezes=any(map(kind_of, wrappers)))
+        self._rows = LocalRows(instances)
 
     def _by_name(self, observations: list[Any]) -> object:
         return {name: [row[name] for row in observations] for name in self._names} or observations

@@ -15,6 +15,7 @@ from rleval_nb.adapters.references import is_library
 from rleval_nb.envs import infos
 from rleval_nb.envs.instances import Instances
 from rleval_nb.errors import Cancelled
+from rleval_nb.normalizers.registry import kind_of
 
 # The observations, and each row's reward, terminated and truncated.
 RawStep = tuple[Any, Sequence[Any], Sequence[bool], Sequence[bool]]
@@ -31,9 +32,11 @@ class Rows(Protocol):
 class LocalRows(Rows):
     """One env for each live row, alone or from a plain container. A finished one is not stepped again."""
 
-    def __init__(self, instances: Instances, freezes: bool) -> None:
-        """``freezes`` says whether each env has normalisers of its own to run."""
-        self._instances, self._freezes, self._stack = instances, freezes, stacks.unwrap(instances.first)
+    def __init__(self, instances: Instances) -> None:
+        self._instances, self._stack = instances, stacks.unwrap(instances.first)
+        # Only Gymnasium's own normalisers run in each env.
+        wrappers = [layer.target for layer in self._stack.layers if isinstance(layer.target, gym.Wrapper)]
+        self._freezes = any(map(kind_of, wrappers))
         self._raw: dict[int, gym.Env[Any, Any]] = {}
 
     def _envs_for(self, rows: list[int]) -> list[gym.Env[Any, Any]]:

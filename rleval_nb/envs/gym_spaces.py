@@ -18,7 +18,6 @@ from rleval_nb.envs.gym_rows import LocalRows, RemoteRows, Rows, VectorRows
 from rleval_nb.envs.instances import Instances
 from rleval_nb.envs.vec_envs import single_spaces
 from rleval_nb.errors import EvaluationError
-from rleval_nb.normalizers.registry import kind_of
 from rleval_nb.records import key_label, key_parts
 
 _PLAIN_CONTAINERS = (gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv)
@@ -27,10 +26,7 @@ _PLAIN_CONTAINERS = (gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv)
 def _rows_for(instances: Instances, stack: stacks.Stack) -> Rows:
     if isinstance(stack.core, gym.vector.VectorEnv) and type(stack.gym_env) not in _PLAIN_CONTAINERS:
         return VectorRows(instances)
-    if stack.is_remote:
-        return RemoteRows(instances)
-    wrappers = [layer.target for layer in stack.layers if isinstance(layer.target, gym.Wrapper)]
-    return LocalRows(instances, freezes=any(map(kind_of, wrappers)))
+    return RemoteRows(instances) if stack.is_remote else LocalRows(instances)
 
 
 def _rewards(rewards: Sequence[Any]) -> np.ndarray:

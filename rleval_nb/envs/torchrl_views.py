@@ -13,7 +13,7 @@ from torchrl.envs.libs.gym import _conversion_registry
 
 from rleval_nb.envs.vec_envs import single_spaces
 
-_SIMPLE = spaces.Box, spaces.Discrete
+SIMPLE_SPACES = spaces.Box, spaces.Discrete
 
 
 class SingleGymWrapper(GymWrapper):
@@ -67,7 +67,7 @@ def takes(space: Any, is_action: bool, is_root: bool = True) -> bool:
     if isinstance(space, spaces.Sequence):
         return space.stack and not is_action and isinstance(space.feature_space, spaces.Box)
     is_registered = any(isinstance(space, cls) for cls in _conversion_registry if isinstance(cls, type))  # by the user
-    return is_registered or isinstance(space, _SIMPLE) or (isinstance(space, spaces.Text) and not is_action)
+    return is_registered or isinstance(space, SIMPLE_SPACES) or (isinstance(space, spaces.Text) and not is_action)
 
 
 def takes_env(env: object) -> bool:
@@ -76,5 +76,5 @@ def takes_env(env: object) -> bool:
     observations, actions = single_spaces(env)
     if isinstance(env, gym.vector.VectorEnv) and env.metadata.get("autoreset_mode") != AutoresetMode.SAME_STEP:
         parts = observations.values() if isinstance(observations, spaces.Dict) else [observations]
-        return all(isinstance(each, _SIMPLE) for each in (*parts, actions))
+        return all(isinstance(each, SIMPLE_SPACES) for each in (*parts, actions))
     return takes(observations, False) and takes(actions, True)

@@ -77,14 +77,14 @@ class Sources:
     def given(self, weights: object, weights_dict: Mapping[str, object] | None) -> Given:
         return Given.from_arguments(weights, weights_dict, self._code if isinstance(self._code, Acting) else None)
 
-    def follows(self, model: Any) -> bool:
-        """Whether snapshots follow the training of this Stable-Baselines3 model. With a factory, they do from now."""
+    def follow(self, model: Any) -> None:
+        """Makes sure that snapshots follow the training of this Stable-Baselines3 model."""
         if self._from_factory:
             self._last_policy = model
-            return True
+            return
         own = self.policy.state if isinstance(self.policy, Acting) else self.policy
-        held = {id(each) for each in parts_of(own)}
-        return any(id(each) in held for each in model.policy.parameters())
+        if set(map(id, parts_of(own))).isdisjoint(map(id, model.policy.parameters())):
+            raise ValueError("This callback's evaluator watches another policy. Create an Evaluator for this model.")
 
     def _training_for(self, policy: object) -> Training | None:
         """A model that is given has an env of its own, and the evaluator's may have got another."""
@@ -104,8 +104,8 @@ class Sources:
             return kind.outside(code, weights) if (kind := agents.kind_of(code)) else {}
         return {}
 
-    def _doubt(self, given: Given, training: Training | None) -> str | None:
-        policy = self.policy if (live := self._live(given)) is None else live
+    def _doubt(self, live: object, training: Training | None) -> str | None:
+        policy = self.policy if live is None else live
         return kind.normalizer_doubt(policy, training is not None) if (kind := agents.kind_of(policy)) else None
 
     def _borrowed_statistics(self, live: object, contents: Contents) -> list[Finding]:
@@ -171,15 +171,15 @@ class Sources:
         if isinstance(given.policy, Snapshot):
             return Snapshot(with_entries(self._contents_of(given.policy), others), step)
         label, weights, findings = self._policy_weights(given.policy)
-        contents = Contents(weights, sources={"weights": label})
-        if (training := self._training_for(self._live(given))) is not None:
+        contents, live = Contents(weights, sources={"weights": label}), self._live(given)
+        if (training := self._training_for(live)) is not None:
             contents = training.added_to(contents)
-            findings += [] if others else self._borrowed_statistics(self._live(given), contents)
+            findings += [] if others else self._borrowed_statistics(live, contents)
         elif stale:
             text = f"{sorted(stale)} kept the values of an earlier request. Pass them each time, or pass train_env=."
             findings.append(Finding("stale-weights-dict", text))
             others = stale | others
-        contents = replace(contents, outside=self._outside(given, weights), doubt=self._doubt(given, training))
+        contents = replace(contents, outside=self._outside(given, weights), doubt=self._doubt(live, training))
         return Snapshot(with_entries(replace(contents, findings=tuple(findings)), others), step)
 
     def remember(self, given: Given) -> None:

@@ -16,6 +16,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from rleval_nb.adapters.states import State
+from rleval_nb.adapters.tables import stacked
 from rleval_nb.adapters.weights import Weights, join
 from rleval_nb.errors import EvaluationError, StoreError, listed, message_of, warn_caller
 from rleval_nb.normalizers.statistics import Statistics
@@ -25,7 +26,6 @@ from rleval_nb.snapshot.contents import Contents
 _METADATA = "rleval_nb"
 _CHECKSUM = "rleval_nb_checksum"
 _MAX_STRUCTURE = 64_000_000  # characters. safetensors reads a header of 100 MB, in which quotes are escaped
-_TABLE = 64  # like arrays in a dict, from which they are stored as one
 
 _Tensors = Mapping[str, torch.Tensor]
 
@@ -69,9 +69,8 @@ class _Encoder:
         return name
 
     def _dict(self, value: dict[Any, Any], name: str) -> object:
-        forms = {(each.shape, each.dtype) if type(each) is np.ndarray else None for each in value.values()}
-        if len(value) >= _TABLE and len(forms) == 1 and None not in forms:
-            return {"table": [self.value(list(value), name), self.value(np.array(list(value.values())), name)]}
+        if (rows := stacked(value.values())) is not None:
+            return {"table": [self.value(list(value), name), self.value(rows, name)]}
         return {"dict": [[self.value(k, name), self.value(v, f"{name}/{k}")] for k, v in value.items()]}
 
     def value(self, value: Any, name: str) -> object:

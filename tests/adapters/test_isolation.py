@@ -22,6 +22,7 @@ from tests.helpers import (
     Unknown,
     Walk,
     gaussian_actor,
+    generator_states,
     linear,
     normalised_pendulum,
     on_path,
@@ -30,15 +31,6 @@ from tests.helpers import (
     walk_returns,
     wrapped,
 )
-
-
-def generator_states():
-    return (
-        torch.get_rng_state().tolist(),
-        np.random.get_state()[1].tolist(),
-        np.random.get_state()[2],
-        random.getstate(),
-    )
 
 
 def train(schedule, **options):

@@ -10,9 +10,8 @@ from stable_baselines3.common.logger import KVWriter, Logger
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecNormalize
 
-from tests.helpers import Countdown
+from tests.helpers import Countdown, generator_states
 from tests.sb3.helpers import OFF_POLICY, ON_POLICY, SMALL, Masked, Reach, cartpole, pendulum, predicted
-from tests.sb3.test_models import generators
 
 
 class Rows(KVWriter):
@@ -53,7 +52,7 @@ def test_training_ends_with_the_same_bits(evaluator_for, name):
     make_env, make_model = TRAININGS[name]
 
     def ending(model):
-        return [each.tolist() for each in model.policy.state_dict().values()], generators()
+        return [each.tolist() for each in model.policy.state_dict().values()], generator_states()
 
     expected, model = ending(make_model().learn(128)), make_model()
     options = {"every": 32, "num_trajectories": 3, "exploration_type": "random", "busy_policy": "queue"}

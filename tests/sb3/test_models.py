@@ -1,7 +1,6 @@
 """Each kind of model acts as its own predict does."""
 
 import copy
-import random
 from functools import partial
 
 import gymnasium as gym
@@ -15,7 +14,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torchrl.envs import GymEnv
 
 from rleval_nb import EvaluationError, load_run
-from tests.helpers import codes
+from tests.helpers import codes, generator_states
 from tests.programs import output_of
 from tests.sb3.helpers import (
     OFF_POLICY,
@@ -75,23 +74,14 @@ def trained(name):
     return make_env, make_model(make_env(), **arguments, **SMALL).learn(32)
 
 
-def generators():
-    return (
-        torch.get_rng_state().tolist(),
-        np.random.get_state()[1].tolist(),
-        np.random.get_state()[2],
-        random.getstate(),
-    )
-
-
 @pytest.mark.parametrize("name", MODELS)
 def test_each_episode_is_that_of_the_models_own_loop(evaluate, name):
     make_env, model = trained(name)
     model.policy.set_training_mode(True)
-    before, options = generators(), {"num_trajectories": 4, "seed": 7}
+    before, options = generator_states(), {"num_trajectories": 4, "seed": 7}
     together, alone = evaluate(make_env, model, **options), evaluate(make_env, model, num_envs=1, **options)
     sampled = [evaluate(make_env, model, exploration_type="random", **options) for _ in range(2)]
-    assert model.policy.training and generators() == before
+    assert model.policy.training and generator_states() == before
     expected = predicted(model, make_env(), range(7, 11))
     assert alone.returns.tolist() == expected
     np.testing.assert_allclose(together.returns, expected, rtol=1e-4, atol=1e-4)
@@ -171,7 +161,7 @@ def test_the_librarys_own_draws_and_seeds_stay_off_the_global_generators(evaluat
             return super().predict(observation, state, episode_start, deterministic)
 
     model = Own("MlpPolicy", cartpole(), **OFF_POLICY, **SMALL)
-    model.exploration_rate, before = 1.0, generators()
+    model.exploration_rate, before = 1.0, generator_states()
     options = {
         "own predict": {"policy": model},
         "act": {"policy": model, "act": lambda model, observation: model.predict(observation)[0]},
@@ -179,7 +169,7 @@ def test_the_librarys_own_draws_and_seeds_stay_off_the_global_generators(evaluat
     }[way]
     evaluator = evaluator_for(cartpole, exploration_type="random", **options)
     first, second = evaluator.evaluate(model), evaluator.evaluate(model)
-    assert (generators(), first.warnings, first.returns.tolist()) == (before, [], second.returns.tolist())
+    assert (generator_states(), first.warnings, first.returns.tolist()) == (before, [], second.returns.tolist())
     assert first.returns.tolist() != predicted(model, cartpole(), range(20))
 
 

@@ -25,7 +25,7 @@ from stable_baselines3.common.vec_env import (
 from rleval_nb import EvaluationError, Evaluator, Snapshot, load_run
 from rleval_nb.adapters.copies import copy_state
 from tests.conftest import need
-from tests.helpers import Countdown, codes, lengths, linear
+from tests.helpers import Countdown, codes, generator_states, lengths, linear
 from tests.programs import output_of
 from tests.sb3.helpers import (
     ON_POLICY,
@@ -41,7 +41,6 @@ from tests.sb3.helpers import (
     predicted,
     predicted_in_vec_env,
 )
-from tests.sb3.test_models import generators
 
 FORKED = partial(SubprocVecEnv, start_method="fork")
 CLOSE = partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-4)  # a Monitor rounds, and so does a batch
@@ -141,9 +140,9 @@ ENVS = {
 @pytest.mark.parametrize("given", ["factory", "instance"])
 def test_a_vec_env_plays_each_episode_from_its_seed(evaluator_for, model, name, given):
     env = ENVS[name] if given == "factory" else ENVS[name]()
-    evaluator, before = evaluator_for(env, model, num_trajectories=5, seed=3), generators()
+    evaluator, before = evaluator_for(env, model, num_trajectories=5, seed=3), generator_states()
     results = [evaluator.evaluate(), evaluator.evaluate()]
-    assert generators() == before
+    assert generator_states() == before
     for result in results:
         CLOSE(result.returns, normalised_returns(model, range(3, 8)))
         assert result.warnings == [] and result.truncated.all() and not result.terminated.any()
@@ -159,8 +158,8 @@ def test_a_factory_of_one_env_runs_side_by_side_and_leaves_the_generators_alone(
         return make_vec_env(pendulum, monitor_dir=tmp_path)
 
     (log := tmp_path / "0.monitor.csv").write_text("training's")
-    before, result = generators(), evaluate(make, model, num_trajectories=6)
-    assert (result.provenance["batch_size"], result.warnings, generators()) == (6, [], before)
+    before, result = generator_states(), evaluate(make, model, num_trajectories=6)
+    assert (result.provenance["batch_size"], result.warnings, generator_states()) == (6, [], before)
     assert log.read_text() == "training's"
 
 
