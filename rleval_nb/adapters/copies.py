@@ -15,7 +15,6 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from rleval_nb.adapters import sb3, torch_internals
-from rleval_nb.adapters.draws import unredirected
 from rleval_nb.adapters.tables import ATOMS, copier_of, copy_table, is_table
 
 CODE = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type)
@@ -121,30 +120,29 @@ def _rebound(function: types.FunctionType, held: Collection[int], memo: dict[int
 def _copy(originals: Sequence[Any], tables: dict[int, Any], device: torch.device | None) -> Any:
     """``tables`` are the copies of those among the originals."""
     memo, held, endings = dict(tables), {id(each) for each in originals if not isinstance(each, CODE)}, []
-    with unredirected():
-        for item in originals:
-            if type(item) in (torch.Tensor, nn.Parameter) and not is_lazy(item):
-                memo[id(item)] = _copy_tensor(item, device)
-            elif isinstance(item, torch.optim.Optimizer):
-                memo[id(item)] = None
-            elif isinstance(item, types.ModuleType):
-                memo[id(item)] = item
-            elif isinstance(item, types.FunctionType):
-                endings.append(_rebound(item, held, memo))
-            elif isinstance(item, sb3.BaseAlgorithm):
-                memo |= dict.fromkeys({id(vars(item).get(name)) for name in sb3.TRAINING_PARTS} - held)
-            elif isinstance(item, sb3.VecEnvWrapper):  # deepcopy would recurse for ever
-                raise TypeError("a VecEnv wrapper has no copy. Pass it as train_env=, to have it applied before act")
-        duplicate = eager_copy(originals[0], originals, memo)
-        for table in (each for each in tables.values() if isinstance(each, defaultdict)):
-            table.default_factory = copy.deepcopy(table.default_factory, memo)
-        for finish in endings:
-            finish()
-        modules = [each for item in originals if isinstance(each := memo.get(id(item)), nn.Module)]
-        inner = {id(child) for module in modules for child in module._modules.values()}
-        for module in (each for each in modules if id(each) not in inner):
-            torch_internals.stand_alone(module)
-            module.eval()
+    for item in originals:
+        if type(item) in (torch.Tensor, nn.Parameter) and not is_lazy(item):
+            memo[id(item)] = _copy_tensor(item, device)
+        elif isinstance(item, torch.optim.Optimizer):
+            memo[id(item)] = None
+        elif isinstance(item, types.ModuleType):
+            memo[id(item)] = item
+        elif isinstance(item, types.FunctionType):
+            endings.append(_rebound(item, held, memo))
+        elif isinstance(item, sb3.BaseAlgorithm):
+            memo |= dict.fromkeys({id(vars(item).get(name)) for name in sb3.TRAINING_PARTS} - held)
+        elif isinstance(item, sb3.VecEnvWrapper):  # deepcopy would recurse for ever
+            raise TypeError("a VecEnv wrapper has no copy. Pass it as train_env=, to have it applied before act")
+    duplicate = eager_copy(originals[0], originals, memo)
+    for table in (each for each in tables.values() if isinstance(each, defaultdict)):
+        table.default_factory = copy.deepcopy(table.default_factory, memo)
+    for finish in endings:
+        finish()
+    modules = [each for item in originals if isinstance(each := memo.get(id(item)), nn.Module)]
+    inner = {id(child) for module in modules for child in module._modules.values()}
+    for module in (each for each in modules if id(each) not in inner):
+        torch_internals.stand_alone(module)
+        module.eval()
     return duplicate
 
 

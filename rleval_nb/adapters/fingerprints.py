@@ -14,7 +14,6 @@ import torch
 from tensordict import TensorDictBase
 from torch.nn.parameter import is_lazy
 
-from rleval_nb.adapters.draws import unredirected
 from rleval_nb.adapters.references import is_library, used_by
 from rleval_nb.adapters.torch_internals import as_array
 
@@ -34,8 +33,7 @@ def _array(values: Any) -> int | None:
             if values.numel() <= _MAX_VALUES:
                 sample = as_array(values)
             else:
-                with unredirected():
-                    sample = as_array(values.detach().reshape(-1)[:: 1 + values.numel() // _MAX_VALUES])
+                sample = as_array(values.detach().reshape(-1)[:: 1 + values.numel() // _MAX_VALUES])
         except TypeError:  # a dtype that NumPy lacks
             return None
     elif values.dtype.hasobject:

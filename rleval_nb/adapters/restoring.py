@@ -14,7 +14,6 @@ from torch import nn
 
 from rleval_nb.adapters import weights
 from rleval_nb.adapters.copies import copy_state, slot_names
-from rleval_nb.adapters.draws import unredirected
 from rleval_nb.adapters.states import LEAVES, SETTINGS, State, members_of
 from rleval_nb.adapters.tables import is_plain
 from rleval_nb.adapters.torch_internals import as_array, uncompiled
@@ -131,7 +130,7 @@ def load_plain(given: Any, parts: Mapping[str, object]) -> dict[str, Any]:
 def restore(state: State, target: object) -> Any:
     """Writes the state into ``target``, and gives that, or something new if it cannot be changed in place."""
     restorer = _Restorer(state)
-    with torch.no_grad(), unredirected():
+    with torch.no_grad():
         restored = restorer.restored(target, "")
     restorer.check()
     return restored

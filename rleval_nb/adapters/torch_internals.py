@@ -19,8 +19,7 @@ def as_array(value: Any) -> np.ndarray:
     """A NumPy view where that is possible, and a copy otherwise."""
     if type(value) is np.ndarray or not isinstance(value, torch.Tensor):  # the first test is the faster
         return value
-    with torch._C._DisableTorchDispatch():
-        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
 
 
 def uncompiled(target: Any) -> Any:
@@ -68,7 +67,7 @@ def _uncached(name: str) -> property:
 def stand_alone(module: nn.Module) -> None:
     """Makes a module that is ours to change run eagerly, and past the cache of parametrisations.
 
-    Under a dispatch mode, compiled code that it shares with the training policy would be dropped for both. A copy of a
+    On our thread, compiled code that it shares with the training policy would be dropped for both. A copy of a
     parametrised module has the original's key in that cache.
     """
     vars(module).pop("_compiled_call_impl", None)

@@ -15,7 +15,7 @@ from tensordict import TensorDictBase
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from rleval_nb.adapters import draws, torch_internals
+from rleval_nb.adapters import torch_internals
 from rleval_nb.adapters.references import is_library
 from rleval_nb.errors import EvaluationError, listed
 from rleval_nb.records import Finding
@@ -215,7 +215,7 @@ def device_of(module: nn.Module) -> torch.device:
 def load_weights(weights: Weights, module: nn.Module, model_id: str = "policy") -> None:
     """Loads everything, or raises before anything has changed."""
     slots, modules, device = check_fit(weights, module, model_id), dict(modules_of(module)), device_of(module)
-    with torch.no_grad(), draws.unredirected():
+    with torch.no_grad():
         for name, slot in slots.items():
             if (given := weights.tensors.get(name)) is not None:
                 if is_lazy(slot):

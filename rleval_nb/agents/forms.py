@@ -9,7 +9,6 @@ import torch
 from gymnasium.spaces import Dict, Discrete, Tuple
 from tensordict import TensorDict, TensorDictBase
 
-from rleval_nb.adapters.draws import unredirected
 from rleval_nb.adapters.spaces import Leaf, objects
 from rleval_nb.adapters.torch_internals import as_array
 from rleval_nb.envs.base import Spaces, Specs
@@ -152,12 +151,10 @@ class TensorDictForm(Form):
         self._keys = [action.key for action in specs.actions]
 
     def tensors(self, batch: Batch, device: torch.device, dtype: torch.dtype | None) -> Any:
-        with unredirected():
-            return batch.to_tensordict().to(device)
+        return batch.to_tensordict().to(device)
 
     def rows(self, batch: Batch, device: torch.device) -> Sequence[object]:
-        with unredirected():
-            return list(self.tensors(batch, device, None).unbind(0))
+        return list(self.tensors(batch, device, None).unbind(0))
 
     def _by_key(self, action: Any) -> list[np.ndarray]:
         if isinstance(action, Mapping | TensorDictBase):

@@ -169,7 +169,6 @@ class FunctionAgent(Agent):
         devices = (each.device for each in tensors if not each.is_cpu)
         self.device = torch.device(self.context.device) if self.context.device else next(devices, CPU)
         self._dtype = next((t.dtype for t in tensors if isinstance(t, nn.Parameter) and t.is_floating_point()), None)
-        self._sparing = draws.sparing_for(parts) if tensors else nullcontext
         self._has_generators, self._has_tensors = any(isinstance(each, _RANDOM) for each in parts), bool(tensors)
         if self._uses_live_module:
             text = "act uses a trainable module that is not in its policy argument, so no snapshot holds it. Pass that "
@@ -225,7 +224,7 @@ class FunctionAgent(Agent):
         player, acting = self._player(row), self._acting
         arguments = (observation,) if acting.state is None else (player.state, observation)
         offered = {"info": info, "deterministic": self._is_deterministic, "memory": player.memory}
-        with self.context.draws.using(player.stream), self._sparing():
+        with self.context.draws.using(player.stream):
             return acting.act(*arguments, **{name: offered[name] for name in acting.extras})
 
     def act(self, batch: Batch, infos: Callable[[], Infos]) -> None:

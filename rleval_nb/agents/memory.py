@@ -17,7 +17,6 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from rleval_nb.adapters import stacks, weights
-from rleval_nb.adapters.draws import unredirected
 from rleval_nb.adapters.fingerprints import CONTAINERS, GENERATORS
 from rleval_nb.adapters.outside import attributes_by_method
 from rleval_nb.adapters.references import is_library
@@ -138,8 +137,7 @@ class Memory:
     def _copy(self, value: Any) -> tuple[Any, list[object]]:
         """Also gives the generators in the copy."""
         memo: Any = ChainMap({}, self._kept)
-        with unredirected():
-            return copy.deepcopy(value, memo), [each for each in memo.maps[0].values() if isinstance(each, GENERATORS)]
+        return copy.deepcopy(value, memo), [each for each in memo.maps[0].values() if isinstance(each, GENERATORS)]
 
     def restore(self) -> None:
         attributes, generators = self._copy(self._initial)

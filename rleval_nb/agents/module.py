@@ -90,8 +90,7 @@ class ModuleAgent(TorchAgent):
 
     def act(self, batch: Batch, infos: Callable[[], Infos]) -> None:
         arguments = self._arguments(batch)
-        with self._sparing():
-            output = self.policy(*arguments)
+        output = self.policy(*arguments)
         is_mapping = isinstance(output, Mapping | TensorDictBase)
         if self._form and self._gives_all and (is_mapping or len(self._outputs) != 1 or isinstance(output, tuple)):
             return self._form.put_tensors(batch, output)

@@ -64,8 +64,7 @@ class NumPyTensorDictAgent(TensorDictAgent):
         if not all(key in batch for key in reads):
             return self._whole(module, batch)  # a group of entries, or an optional one
         inputs = [batch.tensor(key, self.device) for key in reads]
-        with self._sparing():
-            output = module.module(*inputs)
+        output = module.module(*inputs)
         if isinstance(output, Mapping | TensorDictBase) and all(key in output for key in writes):
             output = tuple(output[key] for key in writes)
         for key, value in zip(writes, output if isinstance(output, tuple) else (output,), strict=True):

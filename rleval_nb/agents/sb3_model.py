@@ -11,7 +11,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from rleval_nb.adapters import draws, restoring, sb3, states, weights
+from rleval_nb.adapters import restoring, sb3, states, weights
 from rleval_nb.adapters.copies import copy_state
 from rleval_nb.adapters.outside import outside_state
 from rleval_nb.adapters.references import is_library
@@ -185,8 +185,7 @@ class SB3Agent(TorchAgent):
         more = {name: batch.get(name) for name in self.extras}
         if EPISODE_START in more:
             more |= {EPISODE_START: more[EPISODE_START] | self._is_first, "state": self._memory}
-        with draws.unredirected() if self._is_stock and self._is_deterministic else self._sparing():
-            observations = self._form.arrays(batch)
-            actions, self._memory = self._predictor.predict(observations, deterministic=self._is_deterministic, **more)
+        observations = self._form.arrays(batch)
+        actions, self._memory = self._predictor.predict(observations, deterministic=self._is_deterministic, **more)
         self._is_first = False
         batch.put("action", self._exploring(actions) if self._epsilon and not self._is_deterministic else actions)

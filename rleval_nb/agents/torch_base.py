@@ -9,7 +9,7 @@ import torch
 from tensordict.nn import set_composite_lp_aggregate
 from torch import nn
 
-from rleval_nb.adapters import draws, references, torch_internals, weights
+from rleval_nb.adapters import draws, torch_internals, weights
 from rleval_nb.adapters.fingerprints import differing, fingerprints
 from rleval_nb.adapters.weights import Weights
 from rleval_nb.agents.base import Agent, Context
@@ -22,13 +22,12 @@ from rleval_nb.records import Finding
 
 def refuse_nan(module: nn.Module) -> None:
     # An argmax would turn NaN into a plausible action.
-    with draws.unredirected():
-        for name, parameter in module.named_parameters():
-            if parameter.is_floating_point() and parameter.sum().isnan() and parameter.isnan().any():
-                raise EvaluationError(
-                    f"The weight '{name}' holds NaN, so there is no finite 'action' for episode 0 at step 0 "
-                    "or any other. Training has diverged: go back to an earlier snapshot."
-                )
+    for name, parameter in module.named_parameters():
+        if parameter.is_floating_point() and parameter.sum().isnan() and parameter.isnan().any():
+            raise EvaluationError(
+                f"The weight '{name}' holds NaN, so there is no finite 'action' for episode 0 at step 0 "
+                "or any other. Training has diverged: go back to an earlier snapshot."
+            )
 
 
 class TorchAgent(Agent):
@@ -61,14 +60,12 @@ class TorchAgent(Agent):
         self._module = policy if isinstance(policy, nn.Module) else nn.Module()
         (self._module if context.device is None else self._module.to(context.device)).eval()
         draws.drop_own_generators(self._module)
-        modules = list(self._module.modules())
         self._attributes = weights.attributes_of(self._module)
         self._memory_at_start = Memory(policy, context.shared)
         self._aggregates = torch_internals.log_prob_aggregation(self._module)
         self._fresh: Weights | None = None
         self._initial: Weights | None = None
         self._is_untouched = True
-        self._sparing = draws.sparing_for([*modules, *references.reachable(policy)])
         self.device = torch.device(context.device) if context.device else weights.device_of(self._module)
         self.slow_parts = [getattr(policy, "__name__", type(policy).__name__)]
 

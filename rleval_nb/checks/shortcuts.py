@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from rleval_nb.adapters import stacks
-from rleval_nb.adapters.draws import unredirected
 from rleval_nb.checks.base import Check, Remedied
 from rleval_nb.checks.evidence import Spread
 from rleval_nb.envs.batch import Step
@@ -59,8 +58,7 @@ class Shortcuts(Check):
 
     def on_rollout(self, setup: Setup, job: Job, outcome: Outcome) -> Iterator[Finding]:
         if Remedy.REAL_TRANSFORMS not in setup.remedies:
-            with unredirected():
-                untrue = _untrue_normalizer(setup, outcome) or next(filter(None, (t() for t in self._trials)), None)
+            untrue = _untrue_normalizer(setup, outcome) or next(filter(None, (t() for t in self._trials)), None)
             if untrue:
                 raise _remedied(Remedy.REAL_TRANSFORMS, untrue)
         if setup.agent.took_shortcuts and setup.agent.may_take_shortcuts:

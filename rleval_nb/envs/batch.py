@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from tensordict import NonTensorStack, TensorDict, TensorDictBase, is_leaf_nontensor, is_non_tensor
 
-from rleval_nb.adapters.draws import unredirected
 from rleval_nb.adapters.spaces import objects
 from rleval_nb.adapters.torch_internals import as_array
 from rleval_nb.records import Key
@@ -56,9 +55,8 @@ class Step(NamedTuple):
 def as_tensor(value: Any, device: torch.device = CPU) -> Any:
     if not isinstance(value, np.ndarray):
         return value
-    with unredirected():
-        tensor = torch.from_numpy(value.copy())  # a policy may write to its input
-        return tensor if device.type == "cpu" else tensor.to(device)
+    tensor = torch.from_numpy(value.copy())  # a policy may write to its input
+    return tensor if device.type == "cpu" else tensor.to(device)
 
 
 class ArrayBatch(dict[Key, Any]):
@@ -81,8 +79,7 @@ class ArrayBatch(dict[Key, Any]):
         return ArrayBatch(self)
 
     def take(self, rows: np.ndarray) -> "ArrayBatch":
-        with unredirected():
-            return ArrayBatch({key: value[rows] if np.ndim(value) else value for key, value in self.items()})
+        return ArrayBatch({key: value[rows] if np.ndim(value) else value for key, value in self.items()})
 
     def _tensordict(self, device: torch.device) -> TensorDictBase:
         return TensorDict({key: as_tensor(value, device) for key, value in self.items()}, self.shape(()))
@@ -179,7 +176,6 @@ class TensorDictBatch:
         return TensorDictBatch(self.data.copy(), self._device)
 
     def take(self, rows: np.ndarray) -> "TensorDictBatch":
-        with unredirected():
-            taken = self.to_tensordict()[torch.as_tensor(rows)].clone()
-            is_whole = self.data.ndim > 1 and len(rows) == self.data.numel()
-            return TensorDictBatch(taken.reshape(self.data.shape) if is_whole else taken, self._device)
+        taken = self.to_tensordict()[torch.as_tensor(rows)].clone()
+        is_whole = self.data.ndim > 1 and len(rows) == self.data.numel()
+        return TensorDictBatch(taken.reshape(self.data.shape) if is_whole else taken, self._device)

@@ -7,7 +7,6 @@ from tensordict import TensorDictBase
 from torchrl.envs import VecGymEnvTransform
 
 from rleval_nb.adapters import stacks
-from rleval_nb.adapters.draws import unredirected
 from rleval_nb.adapters.torch_internals import as_array
 from rleval_nb.envs.batch import ArrayBatch
 from rleval_nb.envs.transforms import Transforms
@@ -40,22 +39,21 @@ def untrue_layer(
         tensordict = batch.take(rows).to_tensordict()
         return tensordict if is_batched else tensordict[0]
 
-    with unredirected():
-        for inverts, layer in [*((False, each) for each in layers), *((True, each) for each in reversed(layers))]:
-            target, ours = layer.target, Transforms([layer], frozen)
-            if isinstance(target, VecGymEnvTransform) or (inverts and not target.in_keys_inv):
-                continue
-            if not inverts and kind_of(target):  # it runs our affine map too, and has a check of its own
-                ours.forward(acted, outcome)
-                continue
-            is_batched = bool(getattr(env_of(target), "ndim", 0))
-            rows = np.arange(len(live)) if is_batched else np.array([row])
-            if inverts:
-                real = target._inv_call(real_input(action, rows, is_batched))
-                result = action = ours.inverse(action)
-            else:
-                real = target._step(real_input(acted, rows, is_batched), real_input(outcome, rows, is_batched))
-                ours.forward(acted, result := outcome)
-            if not _agree(result, real, rows):
-                return f"{type(target).__name__} at {layer.model_id}"
+    for inverts, layer in [*((False, each) for each in layers), *((True, each) for each in reversed(layers))]:
+        target, ours = layer.target, Transforms([layer], frozen)
+        if isinstance(target, VecGymEnvTransform) or (inverts and not target.in_keys_inv):
+            continue
+        if not inverts and kind_of(target):  # it runs our affine map too, and has a check of its own
+            ours.forward(acted, outcome)
+            continue
+        is_batched = bool(getattr(env_of(target), "ndim", 0))
+        rows = np.arange(len(live)) if is_batched else np.array([row])
+        if inverts:
+            real = target._inv_call(real_input(action, rows, is_batched))
+            result = action = ours.inverse(action)
+        else:
+            real = target._step(real_input(acted, rows, is_batched), real_input(outcome, rows, is_batched))
+            ours.forward(acted, result := outcome)
+        if not _agree(result, real, rows):
+            return f"{type(target).__name__} at {layer.model_id}"
     return None

@@ -9,7 +9,6 @@ from tensordict import LazyStackedTensorDict, TensorDictBase
 from torchrl.envs import EnvBase, PettingZooWrapper, VecGymEnvTransform
 
 from rleval_nb.adapters import stacks
-from rleval_nb.adapters.draws import unredirected
 from rleval_nb.adapters.isolation import Draws, Stream, seed_process
 from rleval_nb.adapters.torch_internals import as_array
 from rleval_nb.envs import infos, vmas
@@ -20,8 +19,7 @@ from rleval_nb.normalizers.freezing import read_tap
 
 
 def stack_rows(rows: Sequence[TensorDictBase]) -> TensorDictBase:
-    with unredirected():
-        return LazyStackedTensorDict.maybe_dense_stack(list(rows))
+    return LazyStackedTensorDict.maybe_dense_stack(list(rows))
 
 
 def _seed_worker(env: EnvBase, draws: Draws | None, seeds: Sequence[int]) -> None:

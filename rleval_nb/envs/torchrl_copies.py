@@ -7,7 +7,6 @@ from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
 from rleval_nb.adapters import stacks
-from rleval_nb.adapters.draws import unredirected
 from rleval_nb.adapters.isolation import Stream
 from rleval_nb.envs import infos
 from rleval_nb.envs.batch import Infos
@@ -32,8 +31,7 @@ class TorchRLCopies(TorchRLBatch):
         return stack_rows([inputs.get(row, inputs[rows[0]]) for row in range(len(live))])
 
     def _step(self, acted: TensorDictBase, live: np.ndarray) -> tuple[TensorDictBase, TensorDictBase]:
-        with unredirected():
-            inputs, rows = acted.unbind(0), np.flatnonzero(live).tolist()
+        inputs, rows = acted.unbind(0), np.flatnonzero(live).tolist()
         for row in rows:
             self.instances.check_cancelled()
             self.instances.draws.stream = self._streams[row]

@@ -8,7 +8,6 @@ import torch
 from tensordict import TensorDict
 from torchrl.envs import VecNormV2
 
-from rleval_nb.adapters.draws import unredirected
 from rleval_nb.errors import EvaluationError
 from rleval_nb.normalizers.base import Affine, Config, Raw, average, copied, picked
 from rleval_nb.normalizers.torchrl_base import TransformKind, env_of, locked
@@ -62,11 +61,10 @@ class VecNormV2Kind(TransformKind):
 
     def affine(self, raw: Raw, config: Config) -> Affine:
         # In torch and in this order, so that the policy gets the same bits as in training.
-        with unredirected():
-            mean, square, count = (torch.tensor(raw[field]) for field in ("loc", "var", "count"))
-            mass = (1 - (count * math.log(config["decay"])).exp()).to(mean.dtype) if config["decay"] < 1 else 1
-            scale = ((square - mean.pow(2)) / mass).sqrt().clamp_min(config["eps"])
-            return Affine(copied(mean / mass), copied(scale))
+        mean, square, count = (torch.tensor(raw[field]) for field in ("loc", "var", "count"))
+        mass = (1 - (count * math.log(config["decay"])).exp()).to(mean.dtype) if config["decay"] < 1 else 1
+        scale = ((square - mean.pow(2)) / mass).sqrt().clamp_min(config["eps"])
+        return Affine(copied(mean / mass), copied(scale))
 
     def floor(self, config: Config) -> float:
         return float(config["eps"])

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from rleval_nb.adapters.draws import unredirected
 from rleval_nb.envs.batch import Batch, Step
 from rleval_nb.rollout.episodes import Observer
 
@@ -29,16 +28,15 @@ class Transitions(Observer):
         self._recent[-1].set("next", step.outcome.to_tensordict())
 
     def of_row(self, row: int, capped: bool) -> TensorDictBase:
-        with unredirected():
-            if self._recent:
-                self._stretches.append(torch.stack(self._recent, 1))
-                self._recent = []
-            steps: TensorDictBase = torch.cat([stretch[row] for stretch in self._stretches])
-            for flag in ("done", "truncated"):  # in every episode, or they could not be stacked
-                flags = steps.get(("next", flag), torch.zeros(len(steps), 1, dtype=torch.bool)).clone()
-                flags[-1] |= capped
-                steps.set(("next", flag), flags)
-            return steps.cpu()
+        if self._recent:
+            self._stretches.append(torch.stack(self._recent, 1))
+            self._recent = []
+        steps: TensorDictBase = torch.cat([stretch[row] for stretch in self._stretches])
+        for flag in ("done", "truncated"):  # in every episode, or they could not be stacked
+            flags = steps.get(("next", flag), torch.zeros(len(steps), 1, dtype=torch.bool)).clone()
+            flags[-1] |= capped
+            steps.set(("next", flag), flags)
+        return steps.cpu()
 
 
 def padded(episodes: Sequence[TensorDictBase]) -> TensorDictBase:

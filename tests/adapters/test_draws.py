@@ -1,5 +1,8 @@
 """Every draw from torch goes to a private generator, and arithmetic does not pay for that."""
 
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 import pytest
@@ -7,7 +10,6 @@ import torch
 from torch import nn
 
 from rleval_nb.adapters import draws as redirection
-from rleval_nb.adapters.draws import SparingArithmetic
 from rleval_nb.adapters.isolation import Draws, Stream
 from tests.helpers import Countdown, gaussian_actor, wrapped
 
@@ -19,6 +21,11 @@ class Noisy(torch.Tensor):
     def __torch_function__(cls, function, types, args=(), kwargs=None):
         with torch._C.DisableTorchFunctionSubclass():
             return function(*args, **(kwargs or {})) + torch.rand(3)
+
+
+class Doubled(torch.autograd.Function):
+    forward, setup_context = staticmethod(lambda x: 2 * x), staticmethod(lambda *_: None)
+    backward = staticmethod(lambda _, gradient: 2 * gradient)
 
 
 @pytest.mark.parametrize(
@@ -50,10 +57,12 @@ class Noisy(torch.Tensor):
         lambda: SCRIPTED.noisy(torch.ones(3)),
         lambda: torch.ones(3).as_subclass(Noisy).tanh(),
         lambda: nn.LSTM(2, 9, 2, dropout=0.5)(torch.ones(3, 2))[0],
+        lambda: torch.vmap(torch.rand_like, randomness="different")(torch.ones(2, 3)),
+        lambda: torch.func.grad(lambda x: (Doubled.apply(x) * torch.rand(3)).sum())(torch.ones(3)),
         lambda: nn.functional.alpha_dropout(torch.ones(30), training=True),
     ],
 )
-@pytest.mark.parametrize("context", [nullcontext, SparingArithmetic, torch.inference_mode])
+@pytest.mark.parametrize("context", [nullcontext, torch.inference_mode])
 def test_every_way_to_draw_is_private_and_seeded(draw, context):
     draws, before, values = Draws(owns_process=False), torch.get_rng_state(), []
     with draws.isolated("random", False):
@@ -80,11 +89,11 @@ class DrawsLate(nn.Module):
 def test_only_the_draws_of_an_own_module_are_redirected(evaluator_for, monkeypatch, wrap):
     evaluator = evaluator_for(Countdown, wrap(DrawsLate()), num_trajectories=1, seed=1)
     evaluator.evaluate()
-    seen, seedable, before = [], redirection._seedable, torch.get_rng_state()
-    monkeypatch.setattr(redirection, "_seedable", lambda operator: seen.append(str(operator)) or seedable(operator))
+    seen, private, before = [], redirection._private, torch.get_rng_state()
+    monkeypatch.setattr(redirection, "_private", lambda *arguments: seen.append(1) or private(*arguments))
     expected = torch.rand(1, generator=Stream.for_policy(1).generator(torch.device("cpu"))).item()
     assert evaluator.evaluate().mean == expected
-    assert seen == ["aten.rand.default"] and torch.equal(before, torch.get_rng_state())
+    assert seen == [1] and torch.equal(before, torch.get_rng_state())
 
 
 def test_a_samplers_own_generator_is_never_swapped_into_the_global_one(evaluate, monkeypatch):
@@ -93,3 +102,30 @@ def test_a_samplers_own_generator_is_never_swapped_into_the_global_one(evaluate,
     result = evaluate(Countdown, actor, num_trajectories=2, exploration_type="random", metrics_fn=lambda _: {})
     assert result.lengths.tolist() == [2, 3] and not swaps
     assert actor[-1]._generator is not None
+
+
+def test_another_thread_draws_from_the_global_generator_meanwhile():
+    torch.manual_seed(4)
+    with Draws(owns_process=False).isolated("random", False), ThreadPoolExecutor(1) as pool:
+        torch.rand(3)
+        drawn = pool.submit(torch.rand, 3).result()
+    assert torch.equal(drawn, torch.rand(3, generator=torch.Generator().manual_seed(4)))
+
+
+def test_nothing_is_compiled_in_an_evaluation_even_if_it_imports_the_compiler():
+    program = """
+import sys, torch
+from rleval_nb.adapters.isolation import Draws
+graphs = []
+def backend(graph, _):
+    graphs.append(graph)
+    return graph
+assert "torch._dynamo" not in sys.modules
+for function in (lambda x: x + 1, lambda x: 2 * x):
+    with Draws(owns_process=False).isolated("random", False):
+        assert torch.compile(function, backend=backend)(torch.ones(1)) == 2
+assert not graphs
+torch.compile(lambda x: x - 1, backend=backend)(torch.ones(1))
+assert len(graphs) == 1
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torchrl import modules as rl
 
-from rleval_nb.adapters.draws import SparingArithmetic
 from rleval_nb.adapters.torch_internals import as_array
 
 Options = dict[str, Any]  # of a distribution
@@ -52,9 +51,8 @@ def _normal_draw(loc: np.ndarray, scale: np.ndarray) -> np.ndarray:
 
 def _categorical_draw(cls: type, name: str, options: Options) -> Head:
     def draw(scores: np.ndarray) -> tuple[np.ndarray]:
-        with SparingArithmetic():
-            distribution = cls(**{name: torch.from_numpy(scores.copy())}, **options)
-            sample = distribution.rsample() if distribution.has_rsample else distribution.sample()
+        distribution = cls(**{name: torch.from_numpy(scores.copy())}, **options)
+        sample = distribution.rsample() if distribution.has_rsample else distribution.sample()
         return (as_array(sample),)
 
     return draw

@@ -13,7 +13,6 @@ from tensordict.nn import AddStateIndependentNormalScale, NormalParamExtractor
 from torch import nn
 from torchrl.modules import MLP
 
-from rleval_nb.adapters.draws import unredirected
 from rleval_nb.adapters.torch_internals import as_array, is_plain
 
 Function = Callable[[np.ndarray], np.ndarray]
@@ -42,8 +41,7 @@ def linear(weight: torch.Tensor, bias: torch.Tensor | None) -> Function:
                 "the evaluation env the same transforms as the training env, such as DoubleToFloat."
             )
         if x.size * outputs > _MAX_PRODUCT:
-            with unredirected():
-                return nn.functional.linear(torch.from_numpy(x.copy()), weight, bias).numpy()
+            return nn.functional.linear(torch.from_numpy(x.copy()), weight, bias).numpy()
         y = x.dot(matrix)
         if offset is not None:
             y += offset
