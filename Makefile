@@ -18,7 +18,7 @@ lint: $(VENV)/.dev
 	$(VENV)/bin/lint-imports
 
 bench: $(VENV)/.dev
-	$(VENV)/bin/python -m benchmarks
+	$(VENV)/bin/python -m benchmarks $(ROW)
 
 reference: $(VENV)/.dev
 	$(VENV)/bin/python -m benchmarks.reference

@@ -1,20 +1,43 @@
-"""python -m benchmarks [speed] [checks] [overhead] [long_run] [size]. Run it on an otherwise idle machine."""
+"""python -m benchmarks [part or row ...]. --help lists them. Run it on an otherwise idle machine."""
 
-import importlib
+import argparse
 import logging
-import sys
 import warnings
 
 import torch
-import torchrl  # noqa: F401  (it sets its logger's level when it is imported)
 
-torch.set_num_threads(1)
-torch.manual_seed(0)
-warnings.simplefilter("ignore")
-logging.getLogger("torchrl").setLevel(logging.ERROR)
+from benchmarks import checks, cliffs, long_run, overhead, size, speed
 
-print("| Figure | Measured | Target | |\n| --- | --- | --- | --- |")
-for name in sys.argv[1:] or ["speed", "checks", "overhead", "long_run", "size"]:
-    for figure in importlib.import_module(f"benchmarks.{name}").figures():
-        assert torch.get_num_threads() == 1, f"something changed torch's thread count before '{figure.name}'"
-        print(figure, flush=True)
+PARTS = {
+    "speed": speed.ROWS,
+    "cliffs": cliffs.ROWS,
+    "checks": {"checks": checks.figures},
+    "overhead": overhead.ROWS,
+    "long_run": {"long_run": long_run.figures},
+    "size": size.ROWS,
+}
+ROWS = {name: row for rows in PARTS.values() for name, row in rows.items()}
+
+
+def main() -> None:
+    listing = "\n".join(f"{part}: {', '.join(rows)}" for part, rows in PARTS.items())
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks", epilog=listing, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("names", nargs="*", help="parts or rows, as listed below. The default is all")
+    names = [name.lower() for name in parser.parse_args().names] or PARTS
+    if unknown := [name for name in names if name not in PARTS | ROWS]:
+        parser.error(f"there is no row '{unknown[0]}'. The parts and their rows are\n{listing}")
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    logging.getLogger("torchrl").setLevel(logging.ERROR)
+    print("| Figure | Measured | Target | |\n| --- | --- | --- | --- |")
+    for row in (row for name in names for row in PARTS.get(name, [name])):
+        torch.manual_seed(0)
+        for figure in ROWS[row]():
+            assert torch.get_num_threads() == 1, f"something changed torch's thread count before '{figure.name}'"
+            print(figure, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -15,7 +15,7 @@ from tensordict.nn import TensorDictModule
 from torch import nn
 from torchrl.envs import VmasEnv
 
-from benchmarks.speed import Task, own_actor
+from benchmarks.tasks import Task, new_weights, own_actor
 from benchmarks.timing import Figure, median_ratio
 from rleval_nb import Evaluator
 from rleval_nb.checks.base import Check
@@ -94,7 +94,12 @@ def _wrapped() -> gym.Env[Any, Any]:
 def _setups() -> Iterator[tuple[str, Callable[[], Evaluator], Callable[[], object], int]]:
     for name, rounds in (("Pendulum-v1", 24), ("HalfCheetah-v5", 6), ("CartPole-v1", 24)):
         task = Task(name)
-        yield name[:-3], partial(Evaluator, task.env, task.actor, train_env=task.training), task.new_weights, rounds
+        yield (
+            name[:-3],
+            partial(Evaluator, task.env, task.actor, train_env=task.training),
+            partial(new_weights, task.actor),
+            rounds,
+        )
     task = Task("Pendulum-v1")
     make = partial(Evaluator, train_env=task.training)
     yield "Pendulum, a module of one's own", partial(make, task.env, own_actor()), bool, 24

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from benchmarks.speed import EPISODES, Task
+from benchmarks.tasks import EPISODES, Task
 from benchmarks.timing import Figure, median_ratio, seconds
 from rleval_nb import Evaluator
 
@@ -48,7 +48,7 @@ def _training() -> Iterator[Figure]:
             before, measured, after = after, seconds(action), seconds(block)
             rounds.append({name: measured, "alone": (before + after) / 2})
     yield Figure("Training block alone (ms)", 1e3 * statistics.median(each["alone"] for each in rounds))
-    for backend, target in (("thread", "<= 1.2"), ("process", "<= 1.08")):
+    for backend, target in (("thread", "<= 1.15"), ("process", "<= 1.05")):
         yield Figure(
             f"Block plus one evaluation, over the block: {backend}", median_ratio(rounds, backend, "alone"), target
         )
@@ -124,6 +124,4 @@ def _workers() -> Iterator[Figure]:
     yield Figure("HalfCheetah: the same for bare envs", median_ratio(rounds, "bare one", "bare two"))
 
 
-def figures() -> Iterator[Figure]:
-    for part in (_training, _calls, _scaling, _workers):
-        yield from part()
+ROWS = {"training": _training, "calls": _calls, "scaling": _scaling, "workers": _workers}

@@ -10,6 +10,7 @@ import gymnasium as gym
 import numpy as np
 import psutil
 import torch
+from tensordict.nn import TensorDictModule
 from torch import nn
 from torchrl.envs import VecNormV2
 
@@ -76,16 +77,58 @@ def _apart(*arguments: str) -> list[float]:
     ]
 
 
-def figures() -> Iterator[Figure]:
+class _Frames(Countdown):
+    """Lasts 200 steps."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.observation_space = gym.spaces.Box(0, 255, _SHAPE, np.uint8)
+
+    def observe(self) -> np.ndarray:
+        return np.full(_SHAPE, self.steps, np.uint8)
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, object]]:
+        self.steps += 1
+        return self.observe(), 0.0, self.steps == 200, False, {}
+
+
+def _metrics() -> list[float]:
+    """Peak memory beyond an evaluator that has played without a metrics_fn, over the batch that one is given."""
+    policy, sizes, own = TensorDictModule(lambda x: x[:, 0, 0, :1] / 255, ["pixels"], ["action"]), [], psutil.Process()
+    with Evaluator(_Frames, policy) as evaluator:
+        evaluator.evaluate()
+    before = own.memory_info().rss
+    with Evaluator(_Frames, policy, metrics_fn=lambda batch: sizes.append(batch.bytes()) or {}) as evaluator:
+        for _ in range(3):
+            evaluator.evaluate()
+    return [(_peak(own) - before) / sizes[0]]
+
+
+def _metrics_memory() -> Iterator[Figure]:
+    yield Figure("A metrics_fn on pixels: peak memory over its batch", _apart("metrics")[0], "<= 2.5")
+
+
+def _pixel_normalizer() -> Iterator[Figure]:
     stored, early, late = (each / 1e3 for each in _apart())
     yield Figure("Pixel normaliser: database for each evaluation (KB)", stored, "<= 20")
     yield Figure("Pixel normaliser: memory for each of evaluations 300 to 600 (KB)", early)
     yield Figure("Pixel normaliser: memory for each of evaluations 600 to 900 (KB)", late)
+
+
+def _large_policy() -> Iterator[Figure]:
     for backend in ("thread", "process"):
         yield Figure(f"100M parameters: peak memory over the weights, {backend}", _apart(backend)[0], "<= 4")
 
 
+ROWS = {"metrics_memory": _metrics_memory, "pixel_normalizer": _pixel_normalizer, "large_policy": _large_policy}
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as name:
-        print(*(_large(Path(name), sys.argv[1]) if sys.argv[1:] else _pixels(Path(name))))
+        match sys.argv[1:]:
+            case ["metrics"]:
+                print(*_metrics())
+            case [backend]:
+                print(*_large(Path(name), backend))
+            case _:
+                print(*_pixels(Path(name)))

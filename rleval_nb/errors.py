@@ -35,6 +35,13 @@ class Cancelled(BaseException):
     """Unwinds a cancelled rollout. Not an Exception, so that user code cannot swallow it."""
 
 
+class Rerouted(BaseException):
+    """Unwinds a rollout that has shown a quick way to be unfit, which is then played again without it."""
+
+    def __init__(self, rebuilds: bool = False) -> None:
+        self.rebuilds = rebuilds
+
+
 def misfit(model_id: str, message: str) -> EvaluationError:
     """For statistics that are to blame alone, so that the others of their request still hold."""
     vars(error := EvaluationError(message))[BLAMES_STATISTICS] = model_id

@@ -147,6 +147,8 @@ class Evaluation:
     info: Mapping[str, np.ndarray] = field(default_factory=dict)  # a figure for each episode
     unmeasured: Mapping[str, Sequence[int]] = field(default_factory=dict)  # by success field, the episodes without one
     weights_checksum: int | None = None  # of a sample of them
+    slowest_part: str | None = None  # in words, if one took over half of the time
+    slowest_share: float = 0.0
 
     def summary(self) -> "Evaluation":
         """What a run holds of it, which does not grow with the size of an observation."""

@@ -65,14 +65,35 @@ def transformed(*transforms, env=Countdown):
 
 
 class Unknown(Transform):
-    """Does nothing, but sends its env down the general path."""
+    """Does nothing, as code of the user's own."""
 
     def __init__(self):
         super().__init__(in_keys=[], out_keys=[])
 
 
+class Opaque(Compose):
+    """Does nothing, but sends its env down the general path."""
+
+    def _step(self, tensordict, next_tensordict):
+        return next_tensordict
+
+
+class Passing(Unknown):
+    """Does nothing, for each row."""
+
+    def _step(self, tensordict, next_tensordict):
+        return next_tensordict
+
+
+PATHS = ["fast", "fast env", "general"]
+
+
+def forcing(path):
+    return {"fast": [], "fast env": [Passing()], "general": [Opaque()]}[path]
+
+
 def on_path(path, *transforms, env=Countdown):
-    return transformed(*transforms, *([Unknown()] if path == "general" else []), env=env)
+    return transformed(*transforms, *forcing(path), env=env)
 
 
 class Native(EnvBase):
@@ -241,21 +262,32 @@ class Acting(nn.Module):
 
 def batched(kind, make_env, count=2):
     """The same Gymnasium env on each path, and in each kind of container."""
-    if kind in ("fast", "general"):
+    if kind in PATHS:
         return on_path(kind, env=make_env)
     if kind == "raw":
         return make_env()
-    if kind in ("SerialEnv", "ParallelEnv"):
-        options = {"mp_start_method": "fork"} if kind == "ParallelEnv" else {}
-        inner = getattr(torchrl.envs, kind)(count, lambda: GymWrapper(make_env()), **options)
-        return TransformedEnv(inner, Unknown())
+    if (name := kind.removesuffix(", general")) in ("SerialEnv", "ParallelEnv"):
+        options = {"mp_start_method": "fork"} if name == "ParallelEnv" else {}
+        inner = getattr(torchrl.envs, name)(count, lambda: GymWrapper(make_env()), **options)
+        return TransformedEnv(inner, Passing() if name == kind else Opaque())
     if kind == "SyncVectorEnv":
         return gym.vector.SyncVectorEnv([make_env] * count)
     mode, context = "SameStep" if kind == "SameStep" else "NextStep", "spawn" if kind == "spawned" else "fork"
     return gym.vector.AsyncVectorEnv([make_env] * count, context=context, autoreset_mode=mode)
 
 
-KINDS = ["raw", "general", "SerialEnv", "ParallelEnv", "SyncVectorEnv", "AsyncVectorEnv", "SameStep"]
+KINDS = [
+    "raw",
+    "fast env",
+    "general",
+    "SerialEnv",
+    "ParallelEnv",
+    "SerialEnv, general",
+    "ParallelEnv, general",
+    "SyncVectorEnv",
+    "AsyncVectorEnv",
+    "SameStep",
+]
 
 
 def generator_states():

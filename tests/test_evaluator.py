@@ -179,7 +179,7 @@ def test_a_click_evaluates_what_the_latest_request_did(evaluator_for):
     assert click() == (6, 30)
 
 
-@pytest.mark.parametrize("path", ["fast", "general"])
+@pytest.mark.parametrize("path", ["fast", "fast env", "general"])
 def test_cancel_takes_effect_within_one_env_step(evaluator_for, gate, path):
     evaluator = evaluator_for(lambda: on_path(path, env=gate.env), linear(), busy_policy="queue", num_trajectories=5)
     evaluator.trigger_eval(), evaluator.trigger_eval()

@@ -6,7 +6,6 @@ on ever meets those kernels.
 """
 
 import os
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,6 +15,7 @@ from typing import Any
 import torch
 from tensordict.nn import ProbabilisticTensorDictModule
 from torch import nn
+from torch._dynamo import convert_frame
 from torch._ops import OpOverload
 
 from rleval_nb.adapters.patches import patched
@@ -23,11 +23,8 @@ from rleval_nb.adapters.patches import patched
 GeneratorFor = Callable[[torch.device], torch.Generator]
 
 _KEY_NAME = "DeferredInit"  # it ranks below vmap's own key, which Python's dispatch of autograd functions needs
-_KEY: Any = torch._C._parse_dispatch_key(_KEY_NAME)  # type: ignore[attr-defined]
+_KEY: Any = torch._C._parse_dispatch_key(_KEY_NAME)
 _KEYS = torch._C.DispatchKeySet(_KEY)
-# torch.compile leaves code alone if this function says so. It is imported from the first module into the second.
-_COMPILER_TEST = "any_torch_dispatch_mode_on_stack"
-_COMPILER_MODULES = ("torch.utils._python_dispatch", "torch._dynamo.convert_frame")
 
 
 class _Redirection(threading.local):
@@ -75,7 +72,7 @@ def _dropout(values: torch.Tensor, rate: float, is_training: bool | None) -> tup
 def _register() -> tuple[torch.library.Library, ...]:
     """An operator that draws without taking a generator, such as ``randn`` or ``dropout``, calls one of these."""
     others, drawing = (torch.library.Library(namespace, "IMPL", _KEY_NAME) for namespace in ("_", "aten"))
-    others.fallback(torch.library.fallthrough_kernel)  # type: ignore[no-untyped-call]
+    others.fallback(torch.library.fallthrough_kernel)
     kernels: dict[OpOverload, Callable[..., object]] = {torch.ops.aten.native_dropout.default: _dropout}
     for full_name in torch._C._dispatch_get_all_op_names():
         name, _, overload = full_name.partition(".")
@@ -84,7 +81,7 @@ def _register() -> tuple[torch.library.Library, ...]:
             operator = getattr(getattr(torch.ops.aten, name.removeprefix("aten::")), overload or "default")
             kernels[operator] = partial(_draw, operator, arguments.index("generator"))
     for operator, kernel in kernels.items():
-        drawing.impl(operator, kernel)  # type: ignore[no-untyped-call]
+        drawing.impl(operator, kernel)
     return others, drawing
 
 
@@ -95,10 +92,8 @@ _LIBRARIES = _register()  # the kernels last as long as these do
 def redirected_draws(generator_for: GeneratorFor) -> Iterator[None]:
     """Sends this thread's draws from torch's global generators to ``generator_for(device)``."""
     with ExitStack() as stack:
-        # A compilation would save and restore the global generator, under training's feet.
-        for module in filter(None, map(sys.modules.get, _COMPILER_MODULES)):
-            if hasattr(module, _COMPILER_TEST):  # another thread may be importing it
-                stack.enter_context(patched(module, _COMPILER_TEST, lambda _: True))
+        # A compilation would save and restore the global generator, under training's feet. This keeps code eager.
+        stack.enter_context(patched(convert_frame, "any_torch_dispatch_mode_on_stack", lambda _: True))
         stack.callback(vars(_current).update, generator_for=_current.generator_for)
         _current.generator_for, _current.process = generator_for, os.getpid()
         stack.enter_context(torch._C._IncludeDispatchKeyGuard(_KEY))

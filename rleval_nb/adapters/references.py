@@ -3,12 +3,14 @@
 import dis
 import functools
 import inspect
+import random
 import sys
 import types
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict.nn import CudaGraphModule
 from torch import nn
@@ -23,6 +25,10 @@ _LIBRARIES = frozenset(
 _LIMIT = 20_000  # objects visited, so that a reference to a huge structure stays cheap
 _MISSING = object()
 CALLS = frozenset({"forward", "__call__"})
+ENTRY_POINTS = frozenset(
+    {"forward", "__call__", "step", "reset", "_step", "_reset", "_set_seed", "_call", "_apply_transform"}
+    | {"_inv_call", "_inv_apply_transform", "observation", "action", "reward"}
+)
 
 
 def is_library(owner: object) -> bool:
@@ -118,6 +124,16 @@ def is_installed(item: object) -> bool:
         str(getattr(item if isinstance(item, types.FunctionType) else type(item), "__module__", ""))
     )
     return not isinstance(item, (nn.Module, sb3.BaseAlgorithm)) and "-packages" in str(getattr(module, "__file__", ""))
+
+
+def global_generator(item: object) -> str | None:
+    """Its name, if it is a function that uses the global generator of NumPy or of Python."""
+    if not callable(item) or isinstance(item, torch.nn.Module):
+        return None
+    owner, name = getattr(item, "__self__", None), getattr(item, "__name__", "")
+    if item is np.random.seed or owner is getattr(np.random.rand, "__self__", ...):
+        return f"np.random.{name}"
+    return f"random.{name}" if owner is getattr(random.random, "__self__", ...) else None
 
 
 def trainable(items: Iterable[object]) -> set[int]:

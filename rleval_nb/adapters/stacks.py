@@ -86,6 +86,15 @@ def transform_layers(transform: Transform, path: str) -> Iterator[Layer]:
             yield Layer(f"{path}[{index}]", child)
 
 
+def label_of(transform: Transform) -> str:
+    return f"the transform {type(transform).__name__}"
+
+
+def levels(env: object, path: str = "env") -> list[tuple[TransformedEnv, str]]:
+    """The nested TransformedEnvs, innermost first, each with its path."""
+    return [*levels(env.base_env, f"{path}.base_env"), (env, path)] if isinstance(env, TransformedEnv) else []
+
+
 def _without_vec_wrappers(env: Any) -> tuple[Any, list[Any]]:
     wrappers: list[Any] = []
     while isinstance(env, sb3.VecEnvWrapper):
@@ -219,7 +228,8 @@ def unchanged_twin(target: T) -> T:
 def restore(env: object) -> None:
     """Removes every override from an env and its workers."""
     stack = unwrap(env)
-    for target in (*(layer.target for layer in stack.layers), stack.base, stack.gym_env, stack.core):
+    around = [part for level, _ in levels(env) for part in (level, level.transform)]
+    for target in (*(layer.target for layer in stack.layers), *around, stack.base, stack.gym_env, stack.core):
         if target is not None:
             _remove_overrides(target)
     forget_parents(stack)

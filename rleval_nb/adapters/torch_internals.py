@@ -19,7 +19,11 @@ def as_array(value: Any) -> np.ndarray:
     """A NumPy view where that is possible, and a copy otherwise."""
     if type(value) is np.ndarray or not isinstance(value, torch.Tensor):  # the first test is the faster
         return value
-    return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    return (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True)
+
+
+def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    return as_array(torch.empty(0, dtype=dtype)).dtype
 
 
 def uncompiled(target: Any) -> Any:

@@ -2,13 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from functools import reduce
 from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import nn
 
+from rleval_nb.adapters.tensordicts import nested
 from rleval_nb.adapters.torch_internals import innermost
 from rleval_nb.agents.base import Context
 from rleval_nb.agents.forms import GymForm, cast
@@ -42,14 +42,6 @@ def _say_which(keys: list[Key]) -> str:
     return f"The env gives {[key_label(key) for key in keys]}. {cure}"
 
 
-def _nested(entries: Mapping[Key, object]) -> dict[str, Any]:
-    root: dict[str, Any] = {}
-    for key, value in entries.items():
-        *groups, name = key_parts(key)
-        reduce(lambda group, part: group.setdefault(part, {}), groups, root)[name] = value
-    return root
-
-
 class ModuleAgent(TorchAgent):
     input_form = "a tensor"
 
@@ -78,7 +70,7 @@ class ModuleAgent(TorchAgent):
         if self._takes_all and self._form:
             return [self._form.tensors(batch, self.device, self._dtype)]
         entries = {key: cast(batch.tensor(key, self.device), self._dtype) for key in self._inputs}
-        return [_nested(entries)] if self._takes_all else list(entries.values())
+        return [nested(entries)] if self._takes_all else list(entries.values())
 
     def _stacked(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
         """TorchRL takes the members of a Tuple action as one tensor."""

@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 
 from rleval_nb.adapters.references import is_library
-from rleval_nb.adapters.torch_internals import as_array
+from rleval_nb.adapters.torch_internals import numpy_dtype
 from rleval_nb.agents.module import ModuleAgent
 from rleval_nb.agents.shortcuts import networks
 from rleval_nb.envs.batch import ArrayBatch, Batch, Infos
@@ -23,7 +23,7 @@ class NumPyModuleAgent(ModuleAgent):
         is_simple = len(self._inputs) == len(self._outputs) == 1 and self._dtype is not None
         if (network := networks.translate(self.policy) if is_simple else None) is None:
             return None
-        self.slow_parts, dtype = [], as_array(torch.empty(0, dtype=self._dtype)).dtype
+        self.slow_parts, dtype = [], numpy_dtype(self._dtype or torch.float32)
         return lambda values: network(values.astype(dtype, copy=False))
 
     def act(self, batch: Batch, infos: Callable[[], Infos]) -> None:

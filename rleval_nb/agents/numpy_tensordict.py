@@ -3,8 +3,9 @@
 Nothing is traced, so the user's own code runs on every step, with its branches and its state.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -14,21 +15,34 @@ from torchrl import modules as rl
 
 from rleval_nb.adapters import torch_internals
 from rleval_nb.adapters.stacks import keys_of
+from rleval_nb.adapters.tensordicts import Omitted
 from rleval_nb.adapters.torch_internals import as_array
 from rleval_nb.agents.base import Context
 from rleval_nb.agents.shortcuts.modules import Shortcut, is_simple_wrapper, shortcut
 from rleval_nb.agents.tensordict_policy import TensorDictAgent, call
-from rleval_nb.envs.batch import ArrayBatch, Batch
+from rleval_nb.envs.batch import ArrayBatch, Batch, Omissions
+from rleval_nb.errors import Rerouted
 from rleval_nb.records import Key, key_parts
 
 Keys = tuple[Key, ...]
 # What to call, and the name of its module if it runs in torch.
 Part = tuple[Callable[[ArrayBatch], None], str | None]
+_Omission = tuple[td.TensorDictModuleBase, set[Key]]  # a module, and those of its outputs that are left out
 
 _SEQUENCES = (
     *(td.TensorDictSequential, td.ProbabilisticTensorDictSequential),
     *(rl.SafeSequential, rl.SafeProbabilisticTensorDictSequential, rl.ProbabilisticActor, rl.QValueActor),
 )
+
+
+class _Program(NamedTuple):
+    parts: list[Part]
+    omissions: Omissions
+
+
+def _can_wait(found: Shortcut, reads: set[Key], later: set[Key]) -> bool:
+    """Whether the module would give the same after the episode, from what the step has left in the batch."""
+    return not found.draws and reads.isdisjoint({*later, *found.writes})
 
 
 def _members(module: td.TensorDictModuleBase) -> list[td.TensorDictModuleBase]:
@@ -52,8 +66,9 @@ class NumPyTensorDictAgent(TensorDictAgent):
 
     def __init__(self, policy: object, context: Context) -> None:
         super().__init__(policy, context)
-        self._programs: dict[str, list[Part]] = {}  # by exploration type
-        self._parts: list[Part] = []
+        self._programs: dict[str, _Program] = {}  # by exploration type
+        self._program: _Program | None = None
+        self._wanted: set[Key] = set()  # outputs that someone's code has used without declaring them
         self._actions = [action.key for action in context.specs.actions]
 
     def _whole(self, module: td.TensorDictModuleBase, batch: ArrayBatch) -> None:
@@ -87,32 +102,55 @@ class NumPyTensorDictAgent(TensorDictAgent):
         name = getattr(module.module, "__name__", type(module.module).__name__)
         return partial(self._wrapped, module, keys_of(module.in_keys), keys_of(module.out_keys)), name
 
-    def _pruned(self) -> list[Part]:
+    def _insist(self, key: Key) -> NoReturn:
+        self._wanted.add(key)
+        self._programs.clear()
+        raise Rerouted
+
+    def _omissions(self, omitted: Sequence[_Omission]) -> Omissions:
+        def complete(batch: ArrayBatch) -> None:
+            for module, keys in omitted:
+                real = ArrayBatch({key: batch[key] for key in (*keys_of(module.in_keys), "done") if key in batch})
+                self._whole(module, real)
+                batch.update({key: real[key] for key in keys if key in real})
+
+        stand_ins = {key: Omitted.calling(partial(self._insist, key)) for _, keys in omitted for key in keys}
+        return Omissions(stand_ins, complete)
+
+    def _pruned(self) -> _Program:
         """Works back from the action, and leaves out the pure parts that it does not depend on."""
         available = {*self.context.specs.observations, *self._states, *self._flags}
-        needed = {*self._actions, *available, *(("next", *key_parts(key)) for key in available)}
-        members, parts = _members(self.policy), list[Part]()
-        for position, module in reversed(list(enumerate(members))):
+        needed = {*self._actions, *self._wanted, *available, *(("next", *key_parts(key)) for key in available)}
+        members, parts, omitted = _members(self.policy), list[Part](), list[_Omission]()
+        later: set[Key] = set()  # what the members after this one write
+        for module in reversed(members):
+            reads, writes = set(keys_of(module.in_keys)), set(keys_of(module.out_keys))
             found = shortcut(module, self._exploration_type, needed, available)
+            if self.context.keeps_steps and found and not _can_wait(found, reads, later):
+                needed |= writes
+                found = shortcut(module, self._exploration_type, needed, available)
             # A shortcut draws on the CPU, and each device has its own generator.
             if found is None or (found.draws and self.device.type != "cpu"):
                 parts.insert(0, self._in_torch(module))
-                if is_simple_wrapper(module):
-                    needed.update(keys_of(module.in_keys))
-                else:  # it may read more than it declares
-                    needed.update(key for earlier in members[:position] for key in keys_of(earlier.out_keys))
+                needed |= reads
+                later |= writes
             elif found.draws or not needed.isdisjoint(found.writes):
                 parts.insert(0, (partial(self._short, module, found), None))
+                omitted.insert(0, (module, writes - reads - later - set(found.writes)))
                 needed.update(found.reads)
-        return parts
+                later.update(found.writes)
+            elif found.writes:
+                omitted.insert(0, (module, writes - later))
+        return _Program(parts, self._omissions([each for each in omitted if each[1]]))
 
     def _run(self, batch: Batch) -> None:
         if not isinstance(batch, ArrayBatch) or not self.may_take_shortcuts:
             return super()._run(batch)
-        if (parts := self._programs.get(self._exploration_type)) is None:
-            parts = [self._in_torch(self.policy)] if self.context.keeps_steps else self._pruned()
-            self._programs[self._exploration_type] = parts
-        if parts is not self._parts:
-            self._parts, self.slow_parts, self.took_shortcuts = parts, [name for _, name in parts if name], True
-        for run, _ in parts:
+        if (program := self._programs.get(self._exploration_type)) is None:
+            program = self._programs[self._exploration_type] = self._pruned()
+        if program is not self._program:
+            self._program, self.took_shortcuts = program, True
+            self.slow_parts = [name for _, name in program.parts if name]
+        batch.omissions = program.omissions
+        for run, _ in program.parts:
             run(batch)

@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterator
 
 import numpy as np
-import torch
 
 from rleval_nb.adapters import references, stacks
 from rleval_nb.adapters.copies import parts_of
@@ -17,22 +16,9 @@ from rleval_nb.records import Finding
 from rleval_nb.rollout.job import Job, Outcome
 from rleval_nb.rollout.setup import Setup
 
-_ENTRY_POINTS = frozenset(
-    {"forward", "__call__", "step", "reset", "_step", "_reset", "_set_seed", "_call", "_apply_transform"}
-    | {"observation", "action", "reward"}
-)
 _SUSPECTS, _IS_CLEARED = "users of global generators", "the policy draws from none"  # in Setup.remembered
 _TRIES = 5
 _WATCH = 0.05  # seconds at most, to see whether training draws meanwhile
-
-
-def _global_generator(item: object) -> str | None:
-    if not callable(item) or isinstance(item, torch.nn.Module):
-        return None
-    owner, name = getattr(item, "__self__", None), getattr(item, "__name__", "")
-    if item is np.random.seed or owner is getattr(np.random.rand, "__self__", ...):
-        return f"np.random.{name}"
-    return f"random.{name}" if owner is getattr(random.random, "__self__", ...) else None
 
 
 def _shared_generator(item: object) -> str:
@@ -52,11 +38,11 @@ def _suspects(setup: Setup) -> dict[int, tuple[object, str]]:
         parts = [part for stack in local for part in (stack.core, *(layer.target for layer in stack.layers))]
         parts += [setup.agent.policy, None if instances.is_borrowed else setup.config.env]
         found = setup.remembered[_SUSPECTS] = {}
-        entry_points = _ENTRY_POINTS | setup.agent.entry_points
+        entry_points = references.ENTRY_POINTS | setup.agent.entry_points
         for owner in () if instances.draws.owns_process else parts:
             reached = [] if isinstance(owner, stacks.CONTAINER_TYPES) else references.reachable(owner, entry_points)
             shared = setup.agent.shared_generators if owner is setup.agent.policy else ()
-            names = {*filter(None, map(_global_generator, reached)), *map(_shared_generator, shared)}
+            names = {*filter(None, map(references.global_generator, reached)), *map(_shared_generator, shared)}
             if used := ", ".join(sorted(names)):
                 found[id(owner)] = owner, used
     return setup.remembered[_SUSPECTS]

@@ -124,6 +124,8 @@ class Scorer:
                 log_prefix=self.log_prefix,
                 time=time.time(),
                 seconds=outcome.seconds,
+                slowest_part=outcome.slowest[0],
+                slowest_share=outcome.slowest[1],
                 unmeasured={name: indices for name, indices in unmeasured.items() if indices},
                 weights_checksum=checksum(numbers) if weights and (numbers := weights.numbers()) else None,
                 **place,

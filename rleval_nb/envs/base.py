@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import gymnasium as gym
 import numpy as np
+import torch
 from tensordict import unravel_key
 from torchrl.data import Binary, Bounded, Categorical, MultiCategorical, OneHot, TensorSpec
 from torchrl.envs import EnvBase
@@ -114,6 +115,7 @@ class Specs:
     actions: Sequence[ActionSpec]
     rewards: Sequence[Key] = ("reward",)
     dones: Sequence[Key] = ("done", "terminated", "truncated")
+    reward_dtype: torch.dtype | None = torch.float32  # as TorchRL would collect "reward"
     spaces: Spaces | None = None  # if its batches are SpaceBatches
 
     @classmethod
@@ -122,7 +124,10 @@ class Specs:
         observations = {unravel_key(key): getattr(spec.dtype, "is_floating_point", False) for key, spec in leaves}
         start = first_action(env) if len(env.action_keys) == 1 else 0
         actions = [ActionSpec.of(key, env.full_action_spec[key], env.ndim, start) for key in env.action_keys]
-        return cls(observations=observations, actions=actions, rewards=env.reward_keys, dones=env.done_keys)
+        dtype = getattr(env.full_reward_spec.get("reward", None), "dtype", None)
+        return cls(
+            observations=observations, actions=actions, rewards=env.reward_keys, dones=env.done_keys, reward_dtype=dtype
+        )
 
 
 class EnvBatch(Protocol):
@@ -145,6 +150,7 @@ class EnvBatch(Protocol):
     specs: Specs
     hides_last_observation: bool = False  # whether an episode's last step shows something else, perhaps NaN
     skips_finished_rows: bool = False  # then their actions do not matter
+    joins_batches: bool = False  # whether it can play several envs side by side that are each a batch of one
 
     def __init__(self, instances: Instances) -> None:
         """May raise Unsupported."""
@@ -158,6 +164,11 @@ class EnvBatch(Protocol):
     def suits(cls, instances: Instances) -> bool:
         """For a kind that goes by more than the env."""
         return cls.accepts(instances.first)
+
+    @property
+    def path_reason(self) -> str | None:
+        """Why it is not as fast as its kind can be."""
+        return None
 
     def provide(self, extras: Collection[str]) -> None:
         """Hears which of MASKS and EPISODE_START the agent wants among the entries."""
@@ -192,4 +203,6 @@ class EnvBatch(Protocol):
     def batch_size(self, wanted: int) -> tuple[int, bool]:
         """The number of rows, and whether each has an env to itself."""
         rows = batch_rows(self.instances.first)
-        return (wanted if wanted > 1 and self.instances.can_grow() else 1, True) if rows is None else (rows, False)
+        if rows is None or (rows == 1 and self.joins_batches):
+            return wanted if wanted > 1 and self.instances.can_grow() else 1, True
+        return rows, False

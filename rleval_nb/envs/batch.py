@@ -2,13 +2,14 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
 from tensordict import NonTensorStack, TensorDict, TensorDictBase, is_leaf_nontensor, is_non_tensor
 
 from rleval_nb.adapters.spaces import objects
+from rleval_nb.adapters.tensordicts import Omitted, tensordict_of
 from rleval_nb.adapters.torch_internals import as_array
 from rleval_nb.records import Key
 
@@ -40,8 +41,15 @@ class Batch(Protocol):
     def copy(self) -> "Batch":
         """With the same arrays."""
 
+    def clone(self) -> "Batch":
+        """With copies of the arrays."""
+
     def take(self, rows: np.ndarray) -> "Batch":
         """A copy of these rows, which shares no array."""
+
+    @classmethod
+    def joined(cls, batches: Sequence[Any]) -> TensorDictBase:
+        """The rows of one batch after those of the other, with all that the real policy writes."""
 
 
 class Step(NamedTuple):
@@ -59,8 +67,28 @@ def as_tensor(value: Any, device: torch.device = CPU) -> Any:
     return tensor if device.type == "cpu" else tensor.to(device)
 
 
+def _cloned(value: Any) -> Any:
+    return value.copy() if type(value) is np.ndarray else value.clone() if isinstance(value, torch.Tensor) else value
+
+
+def _concatenated(parts: list[Any]) -> Any:
+    if all(type(part) is np.ndarray for part in parts):
+        return np.concatenate(parts)
+    tensors = [torch.from_numpy(part) if type(part) is np.ndarray else part for part in parts]
+    return torch.cat([each.cpu() for each in tensors]) if hasattr(tensors[0], "cpu") else tensors[0]
+
+
+class Omissions(NamedTuple):
+    """What the real policy would have written besides, and a shortcut has not."""
+
+    stand_ins: Mapping[Key, Omitted] = {}
+    complete: Callable[["ArrayBatch"], None] = lambda _: None  # computes them, for any number of rows
+
+
 class ArrayBatch(dict[Key, Any]):
     """A Batch of NumPy arrays, with "done" among them. What a torch policy writes stays a tensor."""
+
+    omissions = Omissions()
 
     def put(self, key: Key, value: np.ndarray | torch.Tensor) -> None:
         self[key] = as_array(value)
@@ -76,16 +104,34 @@ class ArrayBatch(dict[Key, Any]):
         return (len(self["done"]),)
 
     def copy(self) -> "ArrayBatch":
-        return ArrayBatch(self)
+        duplicate = ArrayBatch(self)
+        duplicate.omissions = self.omissions
+        return duplicate
+
+    def clone(self) -> Self:
+        duplicate = type(self)({key: _cloned(value) for key, value in self.items()})
+        duplicate.omissions = self.omissions
+        return duplicate
 
     def take(self, rows: np.ndarray) -> "ArrayBatch":
         return ArrayBatch({key: value[rows] if np.ndim(value) else value for key, value in self.items()})
+
+    @classmethod
+    def joined(cls, batches: Sequence[Self]) -> TensorDictBase:
+        keys = [key for key in batches[0] if all(key in batch for batch in batches)]
+        whole = cls({key: _concatenated([batch[key] for batch in batches]) for key in keys})
+        batches[0].omissions.complete(whole)
+        return whole._tensordict(CPU)
 
     def _tensordict(self, device: torch.device) -> TensorDictBase:
         return TensorDict({key: as_tensor(value, device) for key, value in self.items()}, self.shape(()))
 
     def apply(self, function: TensorDictFunction, device: torch.device) -> None:
-        self.update(function(self._tensordict(device)).items(True, True))
+        entries = {key: as_tensor(value, device) for key, value in self.items()}
+        if not all(isinstance(value, torch.Tensor) for value in entries.values()):  # a module has returned a group
+            entries = dict(self._tensordict(device).items(True, True, is_leaf=is_leaf_nontensor))
+        given = tensordict_of({**self.omissions.stand_ins, **entries}, torch.Size(self.shape(())))
+        self.update((key, value) for key, value in function(given).items(True, True) if type(value) is not Omitted)
 
     def to_tensordict(self) -> TensorDictBase:
         duplicate = self.copy()
@@ -174,6 +220,13 @@ class TensorDictBatch:
 
     def copy(self) -> "TensorDictBatch":
         return TensorDictBatch(self.data.copy(), self._device)
+
+    def clone(self) -> "TensorDictBatch":
+        return TensorDictBatch(self.data.clone(), self._device)
+
+    @classmethod
+    def joined(cls, batches: Sequence[Self]) -> TensorDictBase:
+        return torch.cat([each.data.reshape(-1) if each.data.ndim > 1 else each.data for each in batches])
 
     def take(self, rows: np.ndarray) -> "TensorDictBatch":
         taken = self.to_tensordict()[torch.as_tensor(rows)].clone()

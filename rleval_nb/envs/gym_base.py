@@ -1,25 +1,23 @@
-"""What the kinds share that step raw Gymnasium envs, with their transforms in NumPy: the fast path."""
+"""What the kinds share that step raw Gymnasium envs, beneath whatever transforms: the fast path."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
-import torch
 from torchrl.data import Categorical, OneHot, TensorSpec
-from torchrl.envs import GymEnv, GymWrapper, SerialEnv
+from torchrl.envs import GymEnv, GymWrapper
 
 from rleval_nb.adapters import stacks
-from rleval_nb.adapters.torch_internals import as_array
-from rleval_nb.envs import transforms
-from rleval_nb.envs.base import EnvBatch, Specs, Unsupported
-from rleval_nb.envs.batch import CPU, ArrayBatch, Batch, Step
+from rleval_nb.adapters.torch_internals import as_array, numpy_dtype
+from rleval_nb.envs import info_readers
+from rleval_nb.envs.base import Unsupported
+from rleval_nb.envs.batch import CPU, ArrayBatch
+from rleval_nb.envs.guards import first_action
 from rleval_nb.envs.gym_rows import RawStep
 from rleval_nb.envs.instances import Instances
-from rleval_nb.envs.layout import describe
-from rleval_nb.envs.parity import untrue_layer
+from rleval_nb.envs.pipeline_base import PipelineBatch
 from rleval_nb.envs.torchrl_views import SIMPLE_SPACES, SingleGymWrapper
 from rleval_nb.records import Key
 
@@ -36,21 +34,9 @@ class _Column(NamedTuple):
     one_hot: int
 
 
-def _check_base(stack: stacks.Stack) -> None:
-    base = stack.base
-    if type(base) not in (GymEnv, GymWrapper, SingleGymWrapper) or not isinstance(
-        stack.core, gym.Env | gym.vector.VectorEnv
-    ):
-        raise Unsupported(f"{type(base).__name__} is not a plain wrapper of Gymnasium envs in this process")
-    if base.wrapper_frame_skip != 1 or not base._convert_actions_to_numpy or base.device not in (None, CPU):
-        raise Unsupported("the GymEnv skips frames, or keeps its data off the CPU")
-    readers = [reader for reader in base.info_dict_reader or () if type(reader).__name__ != "terminal_obs_reader"]
-    if readers:
-        raise Unsupported("the GymEnv has an info_dict_reader")
-
-
 def _columns(base: GymWrapper, space: gym.Space[Any]) -> list[_Column]:
-    specs = {key: spec for key, spec in base.observation_spec.items() if key != "final"}
+    read = {"final", *info_readers.groups(base)}
+    specs = {key: spec for key, spec in base.observation_spec.items() if key not in read}
     spaces: dict[Any, object] = dict(space.spaces) if isinstance(space, gym.spaces.Dict) else {None: space}
     keys = {name: name if name in specs else "observation" for name in spaces}
     if len(specs) == 1:
@@ -62,7 +48,7 @@ def _columns(base: GymWrapper, space: gym.Space[Any]) -> list[_Column]:
     columns = []
     for name, key in keys.items():
         spec = specs[key]
-        dtype, one_hot = as_array(torch.empty(0, dtype=spec.dtype)).dtype, spec.n if isinstance(spec, OneHot) else 0
+        dtype, one_hot = numpy_dtype(spec.dtype), spec.n if isinstance(spec, OneHot) else 0
         columns.append(_Column(key, name, tuple(spec.shape[base.ndim :]), dtype, one_hot))
     return columns
 
@@ -83,27 +69,38 @@ def _decoder(spec: TensorSpec, start: np.ndarray | int) -> Callable[[np.ndarray]
     return np.array  # a copy, because an env may write to its action
 
 
-class GymBatch(EnvBatch):
-    """The first env's transforms stand for those of all rows."""
+class _Source(NamedTuple):
+    """What a GymWrapper does around its env's step."""
+
+    columns: list[_Column]
+    decode: Callable[[np.ndarray], Actions]
+    frames: int
+    reads_infos: bool
+
+
+def _source(env: object, start: np.ndarray | int) -> _Source:
+    stack = stacks.unwrap(env)
+    base, is_vector = stack.base, isinstance(stack.core, gym.vector.VectorEnv)
+    if type(base) not in (GymEnv, GymWrapper, SingleGymWrapper) or not (is_vector or isinstance(stack.core, gym.Env)):
+        raise Unsupported(f"{type(base).__name__} is not a plain wrapper of Gymnasium envs")
+    if not base._convert_actions_to_numpy or base.device not in (None, CPU):
+        raise Unsupported("the GymEnv keeps its data off the CPU")
+    readers = info_readers.of(base)
+    if is_vector and (readers or base.wrapper_frame_skip != 1):
+        raise Unsupported("the wrapper of the vector env skips frames, or has an info_dict_reader")
+    single = "single_" if is_vector else ""
+    if not isinstance(getattr(stack.gym_env, f"{single}action_space"), SIMPLE_SPACES):
+        raise Unsupported("the actions are not a Box or a Discrete")
+    columns = _columns(base, getattr(stack.gym_env, f"{single}observation_space"))
+    return _Source(columns, _decoder(base.action_spec, start), base.wrapper_frame_skip, bool(readers))
+
+
+class GymBatch(PipelineBatch):
+    widens_rewards = True
 
     def __init__(self, instances: Instances) -> None:
-        if not instances.may_take_shortcuts:
-            raise Unsupported("a shortcut gave other values than its real transform")
-        self.instances, self.specs = instances, Specs.of(instances.view)
-        stack, self._layers = stacks.unwrap(instances.view), transforms.known_layers(instances.view)
-        if type(stack.core) is SerialEnv:
-            workers = stacks.local_workers(stack)
-            if workers[0].ndim or len({describe(worker).description for worker in workers}) > 1:
-                raise Unsupported("the envs in the SerialEnv are batched, or differ from each other")
-            self._layers[:0] = transforms.known_layers(workers[0], stack.worker_path)
-            stack = stacks.unwrap(workers[0])
-        _check_base(stack)
-        single = "single_" if isinstance(stack.core, gym.vector.VectorEnv) else ""
-        if not isinstance(getattr(stack.gym_env, f"{single}action_space"), SIMPLE_SPACES):
-            raise Unsupported("the actions are not a Box or a Discrete")
-        self._columns = _columns(stack.base, getattr(stack.gym_env, f"{single}observation_space"))
-        self._decode = _decoder(stack.base.action_spec, self.specs.actions[0].start)
-        self._rewards = [key for key in self.specs.rewards if key not in instances.view.state_keys]  # not a RewardSum's
+        super().__init__(instances)
+        self._source = self._plan.on_first(_source, first_action(instances.view))
 
     @abstractmethod
     def _reset(self, seeds: Sequence[int], live: np.ndarray) -> object:
@@ -115,41 +112,23 @@ class GymBatch(EnvBatch):
 
     def _batch(self, observations: Any, terminated: Sequence[bool], truncated: Sequence[bool]) -> ArrayBatch:
         batch = ArrayBatch()
-        for key, name, shape, dtype, one_hot in self._columns:
+        for key, name, shape, dtype, one_hot in self._source.columns:
             values = observations if name is None else observations[name]
             array = np.eye(one_hot, dtype=dtype)[np.array(values)] if one_hot else np.array(values, dtype)
             batch[key] = array if array.shape[1:] == shape else array.reshape(-1, *shape)
-        if any(terminated) or any(truncated):
+        if self._resets_really or any(terminated) or any(truncated):  # a real transform may write to one of them
             batch["terminated"], batch["truncated"] = column(terminated, bool), column(truncated, bool)
             batch["done"] = batch["terminated"] | batch["truncated"]
         else:
             batch["terminated"] = batch["truncated"] = batch["done"] = np.zeros((len(terminated), 1), bool)
         return batch
 
-    def reset(self, seeds: Sequence[int], live: np.ndarray) -> Batch:
-        self._transform = transforms.Transforms(self._layers, self.instances.frozen)
-        batch = self._batch(self._reset(seeds, live), [False] * len(live), [False] * len(live))
-        self._transform.forward(None, batch)
-        return batch
+    def _reset_raw(self, seeds: Sequence[int], live: np.ndarray) -> ArrayBatch:
+        return self._batch(self._reset(seeds, live), [False] * len(live), [False] * len(live))
 
-    def step(self, batch: Batch, live: np.ndarray) -> Step:
-        assert isinstance(batch, ArrayBatch)
-        actions = self._decode(self._transform.inverse(batch)["action"])
+    def _simulate(self, acted: ArrayBatch, live: np.ndarray) -> ArrayBatch:
+        actions = self._source.decode(as_array(acted["action"]))
         observations, rewards, terminated, truncated = self._step(actions, live)
         outcome = self._batch(observations, terminated, truncated)
         outcome["reward"] = column(rewards, float)
-        for key in list(batch):
-            if type(key) is tuple and key[0] == "next":
-                outcome.setdefault(key[1] if len(key) == 2 else key[1:], as_array(batch.pop(key)))
-        self._last_step = dict(batch), dict(outcome)
-        self._transform.forward(batch, outcome)
-        batch.update(outcome)
-        for key in self._rewards:
-            batch.pop(key, None)
-        return Step(outcome, batch, self._transform.tapped)
-
-    def shortcut_trial(self, live: np.ndarray) -> Callable[[], str | None] | None:
-        if not self._layers:
-            return None
-        acted, raw = map(ArrayBatch, self._last_step)
-        return partial(untrue_layer, self._layers, self.instances.frozen, acted, raw, live.copy())
+        return outcome

@@ -1,8 +1,9 @@
 """Ways to step raw Gymnasium envs, which give each row's observation as the env gave it."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, Protocol
 
 import gymnasium as gym
@@ -10,7 +11,7 @@ import numpy as np
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
 from rleval_nb.adapters import stacks
-from rleval_nb.adapters.isolation import seed_process
+from rleval_nb.adapters.isolation import Stream, seed_process
 from rleval_nb.adapters.references import is_library
 from rleval_nb.envs import infos
 from rleval_nb.envs.instances import Instances
@@ -19,6 +20,7 @@ from rleval_nb.normalizers.registry import kind_of
 
 # The observations, and each row's reward, terminated and truncated.
 RawStep = tuple[Any, Sequence[Any], Sequence[bool], Sequence[bool]]
+_NONE: Any = object()
 
 
 class Rows(Protocol):
@@ -29,40 +31,69 @@ class Rows(Protocol):
     def holder(self, row: int) -> tuple[object, int]: ...
 
 
+def _repeated(step: Callable[[Any], Any], frames: int, action: object) -> tuple[object, ...]:
+    """A GymEnv's own frame_skip."""
+    total = 0
+    for _ in range(frames):
+        observation, reward, terminated, truncated, info = step(action)
+        total = total + reward
+        if terminated or truncated:
+            break
+    return observation, total, terminated, truncated, info
+
+
+def _step_of(env: Any, frames: int) -> Callable[[Any], Any]:
+    return env.step if frames == 1 else partial(_repeated, env.step, frames)
+
+
+def _filled(values: list[Any], row: int) -> list[Any]:
+    """The rows that were never live repeat a live one's."""
+    return [values[row] if each is _NONE else each for each in values]
+
+
 class LocalRows(Rows):
     """One env for each live row, alone or from a plain container. A finished one is not stepped again."""
 
-    def __init__(self, instances: Instances) -> None:
-        self._instances, self._stack = instances, stacks.unwrap(instances.first)
+    def __init__(self, instances: Instances, frames: int = 1) -> None:
+        self._instances, self._stack, self._frames = instances, stacks.unwrap(instances.first), frames
         # Only Gymnasium's own normalisers run in each env.
-        wrappers = [layer.target for layer in self._stack.layers if isinstance(layer.target, gym.Wrapper)]
-        self._freezes = any(map(kind_of, wrappers))
+        layers = (layer.target for stack in stacks.local_stacks(instances.first) for layer in stack.layers)
+        self._freezes = any(kind_of(each) for each in layers if isinstance(each, gym.Wrapper))
         self._raw: dict[int, gym.Env[Any, Any]] = {}
 
-    def _envs_for(self, rows: list[int]) -> list[gym.Env[Any, Any]]:
+    def _envs_for(self, rows: list[int]) -> dict[int, gym.Env[Any, Any]]:
         workers = stacks.local_workers(self._stack)
-        envs = [workers[row] for row in rows] if workers else self._instances.take(len(rows), self._freezes)
-        self._raw |= {id(env): stacks.unwrap(env).gym_env for env in envs if id(env) not in self._raw}
-        return [self._raw[id(env)] for env in envs]
+        envs = [workers[row] for row in rows] if len(workers) > 1 else self._instances.take(len(rows), self._freezes)
+        for env in (each for each in envs if id(each) not in self._raw):
+            self._raw[id(env)] = list(stacks.local_stacks(env))[-1].gym_env  # inside any batch of one
+        return {row: self._raw[id(env)] for row, env in zip(rows, envs, strict=True)}
+
+    def take_over(self, streams: Mapping[int, Stream], rows: int) -> None:
+        """Goes on from a reset by someone else. ``streams`` are those of the live rows."""
+        self._holders = self._envs_for(list(streams))
+        self._steps = [(row, _step_of(env, self._frames), streams[row]) for row, env in self._holders.items()]
+        self._running, self._live, self._is_filled = self._steps, b"", False
+        self._observations: list[Any] = [_NONE] * rows
+        self.infos: list[Mapping[str, object]] = [{}] * rows
 
     def reset(self, seeds: Sequence[int], live: np.ndarray) -> list[Any]:
-        rows, draws, first = np.flatnonzero(live).tolist(), self._instances.draws, {}
-        self.infos: list[Mapping[str, object]] = [{}] * len(live)
-        self._running, self._holders = [], dict(zip(rows, self._envs_for(rows), strict=True))
-        for row, env in self._holders.items():
+        rows, draws, first, streams = np.flatnonzero(live).tolist(), self._instances.draws, {}, {}
+        for row, env in self._envs_for(rows).items():
             self._instances.check_cancelled()
             draws.start_env(seeds[row])
             # Gymnasium's own envs never seed torch, and watching for that is slow.
             with nullcontext() if is_library(type(env.unwrapped)) else draws.guarding_seeds():
-                first[row], self.infos[row] = env.reset(seed=seeds[row])
-            self._running.append((row, env.step, draws.stream))
-        self._observations = [first.get(row, first[rows[0]]) for row in range(len(live))]
-        self.infos = [self.infos[row if row in first else rows[0]] for row in range(len(live))]
+                first[row], streams[row] = env.reset(seed=seeds[row]), draws.stream
+        self.take_over(streams, len(live))
+        self._observations, self.infos = map(
+            list, zip(*(first.get(row, first[rows[0]]) for row in range(len(live))), strict=True)
+        )
+        self._is_filled = True
         return self._observations
 
     def step(self, actions: Any, live: np.ndarray) -> RawStep:
-        if len(self._running) != np.count_nonzero(live):
-            self._running = [each for each in self._running if live[each[0]]]
+        if (marks := live.tobytes()) != self._live:
+            self._running, self._live = [each for each in self._steps if marks[each[0]]], marks
         observations, infos = self._observations, self.infos
         draws, is_cancelled = self._instances.draws, self._instances.is_cancelled
         rewards: list[Any] = [0.0] * len(live)
@@ -71,28 +102,33 @@ class LocalRows(Rows):
             if is_cancelled():
                 raise Cancelled
             observations[row], rewards[row], terminated[row], truncated[row], infos[row] = step(actions[row])
-        return observations, rewards, terminated, truncated
+        if not self._is_filled:
+            self._observations, self._is_filled = _filled(observations, self._running[0][0]), True
+        return self._observations, rewards, terminated, truncated
 
     def holder(self, row: int) -> tuple[object, int]:
         return self._holders[row], 0
 
 
-def _reset_worker(env: gym.Env[Any, Any], seed: int | None) -> object:
+def _reset_worker(env: object, seed: int | None) -> object:
     if seed is None:
         return None
     seed_process(seed)
-    return env.reset(seed=seed)
+    return stacks.unwrap(env).gym_env.reset(seed=seed)
 
 
-def _step_worker(env: gym.Env[Any, Any], action: tuple[object] | None) -> object:
-    return None if action is None else env.step(*action)
+def _step_worker(env: object, frames: int, action: tuple[object] | None) -> object:
+    return None if action is None else _step_of(stacks.unwrap(env).gym_env, frames)(*action)
 
 
 class RemoteRows(Rows):
     """The same for the workers of a container in other processes, past its own batching and resets."""
 
-    def __init__(self, instances: Instances) -> None:
-        self._env, self._stack = instances.first, stacks.unwrap(instances.first)
+    def __init__(self, instances: Instances, frames: int = 1) -> None:
+        self._env, self._stack, self._frames = instances.first, stacks.unwrap(instances.first), frames
+
+    def take_over(self, streams: Mapping[int, Stream], rows: int) -> None:
+        self._observations, self.infos = [_NONE] * rows, [{}] * rows
 
     def reset(self, seeds: Sequence[int], live: np.ndarray) -> list[Any]:
         wanted = [seed if is_live else None for seed, is_live in zip(seeds, live, strict=True)]
@@ -102,11 +138,12 @@ class RemoteRows(Rows):
 
     def step(self, actions: Any, live: np.ndarray) -> RawStep:
         wanted = [(actions[row],) if is_live else None for row, is_live in enumerate(live)]
-        found: list[Any] = stacks.map_workers(self._stack, _step_worker, each=wanted)
+        found: list[Any] = stacks.map_workers(self._stack, _step_worker, self._frames, each=wanted)
         steps = [
             each or (self._observations[row], 0.0, False, False, self.infos[row]) for row, each in enumerate(found)
         ]
-        self._observations, rewards, terminated, truncated, self.infos = map(list, zip(*steps, strict=True))
+        observations, rewards, terminated, truncated, self.infos = map(list, zip(*steps, strict=True))
+        self._observations = _filled(observations, int(live.argmax()))
         return self._observations, rewards, terminated, truncated
 
     def holder(self, row: int) -> tuple[object, int]:
@@ -138,9 +175,12 @@ class WholeVector:
         self._stack = stacks.unwrap(instances.first)
         self.env = self._stack.gym_env
 
-    def reset(self, seeds: Sequence[int]) -> Any:
+    def take_over(self) -> None:
         if stacks.attached(self._stack.core, "_rleval_shows_last")[1]:
             _show_last_observations(self._stack.core)
+
+    def reset(self, seeds: Sequence[int]) -> Any:
+        self.take_over()
         observations, self._info = self.env.reset(seed=list(seeds) if self._stack.is_container else seeds[0])
         return observations
 

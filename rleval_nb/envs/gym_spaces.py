@@ -64,6 +64,7 @@ class GymSpaces(EnvBatch):
         self.instances, stack = instances, stacks.unwrap(instances.first)
         self._rows, self._wrappers = _rows_for(instances, stack), vec_wrappers.wrappers_of(instances.first)
         self.skips_finished_rows = not isinstance(self._rows, VectorRows)
+        self.joins_batches = isinstance(self._rows, LocalRows)
         observation_space, action_space = single_spaces(instances.first)
         self._observations = Leaves(observation_space, "observation")
         self._actions = Leaves(action_space, "action", {key_parts(leaf.key)[0] for leaf in self._observations})

@@ -1,6 +1,7 @@
 """The evaluation envs of one worker."""
 
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from functools import cached_property
@@ -13,9 +14,10 @@ from rleval_nb.adapters import compiling, sb3, stacks
 from rleval_nb.adapters.isolation import Draws, Stream
 from rleval_nb.adapters.logs import Logs
 from rleval_nb.envs import claims, guards, recorders, torchrl_views, vec_envs, vec_wrappers, vmas
+from rleval_nb.envs.home import workers_at_home
 from rleval_nb.envs.loans import Loans, Watch
 from rleval_nb.envs.vec_wrappers import Recipe
-from rleval_nb.errors import Cancelled, EvaluationError
+from rleval_nb.errors import Cancelled, EvaluationError, Rerouted
 from rleval_nb.normalizers import freezing
 from rleval_nb.records import Finding, Key
 
@@ -40,7 +42,9 @@ class Instances:
         self.logs = Logs()
         self.loan: Finding | None = None  # what became of an env that training may be using
         self.metered: Sequence[Key] | None = None  # the rewards to keep accounts of
-        self.may_take_shortcuts = True
+        self.obstacle: str | None = None  # what playing has shown to need the real env, with its real transforms
+        self.seconds = defaultdict[str, float](float)  # by the part that took them, in this evaluation
+        self._may_join = True  # batches of one
         self.wants_gymnasium = False  # whether the agent takes observations as Gymnasium gives them
         self.vec_wrappers: Recipe = ()  # training's
         self._lent: object = None  # the user's own env, which the first stands for
@@ -65,7 +69,11 @@ class Instances:
         seeds = self.draws.guarding_seeds() if self._guards_seeds else nullcontext()
         with self.draws.using(Stream(0)), self.logs.guarding(), sb3.sparing_generators(), seeds:
             try:
-                env = self._source()
+                env = workers_at_home(
+                    self._source(), self._sharing.is_training_env if self._sharing else lambda _: False
+                )
+                if self._envs and isinstance(env, EnvBase):
+                    stacks.start_workers(stacks.unwrap(env))
             except gym.error.UnregisteredEnv as error:
                 cure = "Import the package that registers it inside the env's factory, or in init_fn."
                 raise EvaluationError(f"The worker does not know the env's id: {error} {cure}") from error
@@ -78,6 +86,16 @@ class Instances:
         return env
 
     def _add(self) -> bool:
+        is_optional = bool(self._envs) and stacks.batch_rows(self._envs[0]) is not None
+        try:
+            return self._add_one()
+        except Exception:
+            if not is_optional:
+                raise
+        self._may_join = False  # a factory of a batch need not bear a second call
+        raise Rerouted(rebuilds=True)
+
+    def _add_one(self) -> bool:
         env = self._source if self._is_env(self._source) else self._build()
         if self._sharing and self._sharing.is_training_env(env):
             raise EvaluationError(IS_TRAINING_ENV)
@@ -169,6 +187,7 @@ class Instances:
         """Begins an evaluation. Returns the ids of the states that found their transform."""
         loaded = freezing.install(first := self.first, "env", frozen)
         self.frozen, self._ready = frozen, {id(first)}
+        self.seconds.clear()
         self._guard(first)
         return loaded
 
@@ -183,8 +202,10 @@ class Instances:
 
     def can_grow(self) -> bool:
         # A recorder expects whole episodes, one after the other.
-        dumps = any(recorders.has_dump(layer.target) for layer in stacks.unwrap(self.first).layers)
-        return not self.is_borrowed and not dumps and (len(self._envs) > 1 or self._add())
+        dumps = any(
+            recorders.has_dump(each.target) for stack in stacks.local_stacks(self.first) for each in stack.layers
+        )
+        return self._may_join and not self.is_borrowed and not dumps and (len(self._envs) > 1 or self._add())
 
     def as_torchrl(self, env: object) -> EnvBase:
         """The env itself, or a TorchRL view of a Gymnasium env, with float32 observations."""

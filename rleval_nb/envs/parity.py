@@ -1,59 +1,76 @@
-"""Holds the fast path's NumPy transforms against the real ones, on one step."""
+"""Holds what stands in for a real transform against the real one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from tensordict import TensorDictBase
-from torchrl.envs import VecGymEnvTransform
 
 from rleval_nb.adapters import stacks
 from rleval_nb.adapters.torch_internals import as_array
+from rleval_nb.envs import transforms
 from rleval_nb.envs.batch import ArrayBatch
-from rleval_nb.envs.transforms import Transforms
 from rleval_nb.normalizers.freezing import Frozen
 from rleval_nb.normalizers.registry import kind_of
 from rleval_nb.normalizers.torchrl_base import env_of
+from rleval_nb.records import Key
+
+# A shortcut's layer, the previous step or None for its inverse, and the entries that it was given.
+Sample = tuple[stacks.Layer, ArrayBatch | None, Mapping[Key, Any]]
 
 
-def _agree(ours: ArrayBatch, real: TensorDictBase, rows: np.ndarray) -> bool:
+def _are_close(a: np.ndarray, b: np.ndarray) -> bool:
+    if a.tobytes() == b.tobytes():
+        return True
+    return np.allclose(a, b, 1e-4, 1e-5, equal_nan=True) if a.dtype.kind == "f" else np.array_equal(a, b)
+
+
+def agree(ours: ArrayBatch, real: ArrayBatch, rows: Sequence[int]) -> bool:
+    """In their entries, shapes and dtypes, and in the values of these rows."""
+    if ours.keys() != real.keys():
+        return False
+    pairs = [(a, b) for key in ours if (a := ours.array(key)) is not None and (b := real.array(key)) is not None]
+    return all(
+        (a.shape, a.dtype) == (b.shape, b.dtype) and (not a.ndim or _are_close(a[rows], b[rows])) for a, b in pairs
+    )
+
+
+def _agrees_with(ours: ArrayBatch, real: TensorDictBase, rows: np.ndarray) -> bool:
     for key in ours:
         if (value := ours.array(key)) is not None:
             other = real.get(key, None)
             if other is None or other.numel() != value[rows].size:
                 return False
-            a, b = value[rows].ravel(), as_array(other).ravel()
-            if a.tobytes() != b.tobytes() and not np.allclose(a, b, 1e-4, 1e-5, equal_nan=True):
+            if not _are_close(value[rows].ravel(), as_array(other).ravel()):
                 return False
     return True
 
 
-def untrue_layer(
-    layers: Sequence[stacks.Layer], frozen: Frozen, acted: ArrayBatch, raw: ArrayBatch, live: np.ndarray
-) -> str | None:
-    """``raw`` is the step's outcome before any transform. Those of a single env get the row with the largest value."""
-    values = next(iter(raw.values()))
-    row = int(np.argmax(np.where(live, np.abs(values.reshape(len(live), -1).astype(float)).max(axis=1), -1)))
-    outcome, action = raw.copy(), acted.copy()
+def _is_true(sample: Sample, frozen: Frozen, live: np.ndarray) -> bool:
+    """The transform of a single env gets the row with the largest value."""
+    layer, previous, entries = sample
+    target, batch, operation = layer.target, ArrayBatch(entries), transforms.shortcut(layer, frozen)
+    shape = getattr(env_of(target), "batch_size", ())
+    values = np.abs(as_array(next(iter(batch.values()))).reshape(len(live), -1).astype(float))
+    rows = (
+        np.arange(len(live)) if shape == live.shape else np.where(live, values.max(axis=1), -1).argmax(0, keepdims=True)
+    )
 
-    def real_input(batch: ArrayBatch, rows: np.ndarray, is_batched: bool) -> TensorDictBase:
-        tensordict = batch.take(rows).to_tensordict()
-        return tensordict if is_batched else tensordict[0]
+    def real_input(given: ArrayBatch) -> TensorDictBase:
+        tensordict = given.take(rows).to_tensordict()
+        return tensordict if shape else tensordict[0]
 
-    for inverts, layer in [*((False, each) for each in layers), *((True, each) for each in reversed(layers))]:
-        target, ours = layer.target, Transforms([layer], frozen)
-        if isinstance(target, VecGymEnvTransform) or (inverts and not target.in_keys_inv):
-            continue
-        if not inverts and kind_of(target):  # it runs our affine map too, and has a check of its own
-            ours.forward(acted, outcome)
-            continue
-        is_batched = bool(getattr(env_of(target), "ndim", 0))
-        rows = np.arange(len(live)) if is_batched else np.array([row])
-        if inverts:
-            real = target._inv_call(real_input(action, rows, is_batched))
-            result = action = ours.inverse(action)
-        else:
-            real = target._step(real_input(acted, rows, is_batched), real_input(outcome, rows, is_batched))
-            ours.forward(acted, result := outcome)
-        if not _agree(result, real, rows):
-            return f"{type(target).__name__} at {layer.model_id}"
-    return None
+    if previous is None and operation.inverse:
+        real = target._inv_call(real_input(batch))
+        operation.inverse(batch)
+    elif previous is not None and operation.forward and not kind_of(target):  # a normaliser has a check of its own
+        real = target._step(real_input(previous), real_input(batch))
+        operation.forward(previous, batch)
+    else:
+        return True
+    return _agrees_with(batch, real, rows)
+
+
+def untrue_layer(samples: Sequence[Sample], frozen: Frozen, live: np.ndarray) -> str | None:
+    untrue = (sample[0] for sample in samples if not _is_true(sample, frozen, live))
+    return next((f"{type(layer.target).__name__} at {layer.model_id}" for layer in untrue), None)

@@ -7,10 +7,19 @@ from rleval_nb.envs.gym_vector import GymVector
 from rleval_nb.envs.instances import Instances
 from rleval_nb.envs.torchrl_batched import TorchRLBatched
 from rleval_nb.envs.torchrl_copies import TorchRLCopies
+from rleval_nb.envs.torchrl_rows import TorchRLRows
 from rleval_nb.envs.torchrl_stateless import TorchRLStateless
 from rleval_nb.errors import EvaluationError
 
-KINDS: list[type[EnvBatch]] = [GymSpaces, GymVector, GymCopies, TorchRLBatched, TorchRLStateless, TorchRLCopies]
+KINDS: list[type[EnvBatch]] = [
+    GymSpaces,
+    GymVector,
+    GymCopies,
+    TorchRLStateless,
+    TorchRLRows,
+    TorchRLBatched,
+    TorchRLCopies,
+]
 
 
 def is_env(env: object) -> bool:

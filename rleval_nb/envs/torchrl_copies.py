@@ -8,7 +8,7 @@ from torchrl.envs import EnvBase
 
 from rleval_nb.adapters import stacks
 from rleval_nb.adapters.isolation import Stream
-from rleval_nb.envs import infos
+from rleval_nb.envs import infos, seeding
 from rleval_nb.envs.batch import Infos
 from rleval_nb.envs.torchrl_base import TorchRLBatch, stack_rows
 
@@ -27,7 +27,7 @@ class TorchRLCopies(TorchRLBatch):
         self._outcomes: list[TensorDictBase | None] = [None] * len(live)
         inputs = {}
         for row, env in self._envs.items():
-            inputs[row], self._streams[row] = self._start(env, [seeds[row]]), instances.draws.stream
+            inputs[row], self._streams[row] = seeding.start(instances, env, [seeds[row]]), instances.draws.stream
         return stack_rows([inputs.get(row, inputs[rows[0]]) for row in range(len(live))])
 
     def _step(self, acted: TensorDictBase, live: np.ndarray) -> tuple[TensorDictBase, TensorDictBase]:

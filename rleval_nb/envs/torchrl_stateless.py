@@ -4,13 +4,16 @@ from collections.abc import Sequence
 
 import numpy as np
 from tensordict import TensorDictBase
-from torchrl.envs import EnvBase
+from torchrl.envs import CatTensors, ClipTransform, EnvBase, RenameTransform
 
 from rleval_nb.adapters import stacks
-from rleval_nb.envs import transforms
+from rleval_nb.envs import plans, seeding
+from rleval_nb.envs.base import Unsupported
 from rleval_nb.envs.batch import Infos
 from rleval_nb.envs.instances import Instances
 from rleval_nb.envs.torchrl_base import TorchRLBatch, stack_rows
+
+_ROW_BY_ROW = (CatTensors, ClipTransform, RenameTransform)  # without state, like those that have shortcuts
 
 
 class TorchRLStateless(TorchRLBatch):
@@ -21,14 +24,20 @@ class TorchRLStateless(TorchRLBatch):
 
     def __init__(self, instances: Instances) -> None:
         super().__init__(instances)
-        transforms.known_layers(self._env)  # any other may keep state of its own
+        for real in (stage.real for stage in plans.stages_of(self._env) if stage.real or stage.frames > 1):
+            if (
+                real is None
+                or type(real.layer.target) not in _ROW_BY_ROW
+                or getattr(real.layer.target, "dim", -1) != -1
+            ):
+                raise Unsupported("a transform may keep state of its own")
 
     def batch_size(self, wanted: int) -> tuple[int, bool]:
         return wanted, False
 
     def _reset(self, seeds: Sequence[int], live: np.ndarray) -> TensorDictBase:
         self._rows = len(seeds)
-        return stack_rows([self._start(self._env, [seed]).clone() for seed in seeds])
+        return stack_rows([seeding.start(self.instances, self._env, [seed]).clone() for seed in seeds])
 
     def infos(self) -> Infos:
         return [{}] * self._rows

@@ -1,12 +1,12 @@
 """The episode loop, which every kind of agent and env and every back end shares."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from itertools import compress, count
-from typing import Protocol
+from time import perf_counter
+from typing import Any, Protocol
 
 import numpy as np
-from tensordict import TensorDictBase
 
 from rleval_nb.adapters.isolation import Draws, Stream
 from rleval_nb.agents.base import Agent
@@ -16,6 +16,7 @@ from rleval_nb.envs.batch import Batch, Step
 from rleval_nb.envs.games import Account
 from rleval_nb.errors import EvaluationError, message_of
 from rleval_nb.records import SUCCESS_FIELDS, Key, key_label, key_parts
+from rleval_nb.rollout.costs import ENV, POLICY
 from rleval_nb.rollout.rules import SILENT, SUCCESS, UNMEASURED, NotFinite, Rules, final_flags
 
 _MAX_SEED = 2**63
@@ -26,7 +27,7 @@ class Episode:
     index: int
     record: tuple[float, ...]  # the fields of records.EPISODE
     agent_returns: Mapping[str, np.ndarray]
-    steps: TensorDictBase | None = None  # over time, for metrics_fn
+    steps: Any = None  # its transitions, for metrics_fn
     unmeasured: tuple[str, ...] = ()  # the success fields of the record that the env left open
     account: Account | None = None
     is_recorded: bool = False  # whether a recorder's figure has replaced the sum
@@ -87,11 +88,14 @@ class EnvironmentLoop:
     seeds_each_row: bool  # otherwise the env takes the first row's seed for all
     hides_last_observation: bool
     keeps_accounts: bool
+    seconds: MutableMapping[str, float]  # it adds those of ENV and POLICY
 
     def _act(self, batch: Batch, live: np.ndarray) -> None:
         self.agent.waiting = live if self.envs.skips_finished_rows else np.ones_like(live)
         try:
+            start = perf_counter()
             self.agent.act(batch, self.envs.infos)
+            self.seconds[POLICY] += perf_counter() - start
         except EvaluationError:
             raise
         except Exception as error:
@@ -101,14 +105,15 @@ class EnvironmentLoop:
     def play(self, first: int, live: np.ndarray) -> Iterator[Episode]:
         """Plays a round whose row 0 is episode ``first``. Yields each as it ends, and nothing after that counts."""
         agent, envs, rules, draws, observers = self.agent, self.envs, self.rules, self.draws, self.observers
-        live, remaining, step_number = live.copy(), int(live.sum()), 0
+        live, remaining, step_number, seconds = live.copy(), int(live.sum()), 0, self.seconds
         seeds = [(self.seed + first + row) % _MAX_SEED for row in range(len(live))]
         recorded = seeds if self.seeds_each_row else seeds[:1] * len(live)
         totals: list[np.ndarray] = []
         best, last = np.full(len(live), SILENT), np.full(len(live), SILENT)
         try:
             draws.start_env(seeds[0])
-            batch = envs.reset(seeds, live)
+            start, batch = perf_counter(), envs.reset(seeds, live)
+            seconds[ENV] += perf_counter() - start
             if self.keeps_accounts:
                 envs.by_row(np.flatnonzero(live).tolist(), accounts.open_all)
             env_stream, agent_stream = draws.stream, Stream.for_policy(seeds[0])
@@ -124,7 +129,8 @@ class EnvironmentLoop:
                 for observer in observers:
                     observer.on_action(batch, live)
                 draws.stream = env_stream
-                step = envs.step(batch, live)
+                start, step = perf_counter(), envs.step(batch, live)
+                seconds[ENV] += perf_counter() - start
                 agent.observe(step)
                 batch, at_cap = step.observation, step_number + 1 == rules.cap
                 if may_end := at_cap or rules.may_be_done(step.outcome):

@@ -110,6 +110,7 @@ class Outcome:
     entries: Sequence[Key] = ()  # the env's observations
     recording: Recording | None = None
     seconds: float = 0.0
+    slowest: tuple[str | None, float] = (None, 0.0)  # the part that took most of them, and its share
     checked: dict[str, str] = field(default_factory=dict)  # by the checks' titles, whether and when they ran
 
 

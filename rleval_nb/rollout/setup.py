@@ -5,11 +5,16 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
+import numpy as np
+
+from rleval_nb.adapters.stacks import batch_rows
 from rleval_nb.agents.base import Agent
 from rleval_nb.envs.base import EnvBatch
+from rleval_nb.envs.batch import Batch
 from rleval_nb.envs.layout import Layout
 from rleval_nb.envs.rewards import RewardPlan
 from rleval_nb.envs.traits import Traits
+from rleval_nb.errors import Rerouted
 from rleval_nb.rollout.episodes import EnvironmentLoop, Observer
 from rleval_nb.rollout.job import Job, WorkerConfig
 from rleval_nb.rollout.rules import Rules
@@ -25,6 +30,18 @@ class Remedy(Enum):
     REAL_TRANSFORMS = auto()
 
 
+class _OwnDraws(Observer):
+    """A policy's draws go by its batch. So if it makes any, a batch of one stays one, as the user has asked."""
+
+    def __init__(self, setup: "Setup", job: Job) -> None:
+        self._setup, self._type = setup, job.settings.exploration_type
+
+    def on_action(self, batch: Batch, live: np.ndarray) -> None:
+        if len(live) > 1 and self._setup.envs.instances.draws.stream.draws:
+            self._setup.drawing.add(self._type)
+            raise Rerouted
+
+
 @dataclass(frozen=True, kw_only=True)
 class Setup:
     config: WorkerConfig
@@ -37,10 +54,12 @@ class Setup:
     traits: tuple[Traits, ...]  # of its layers as they were built
     remedies: Collection[Remedy]
     remembered: dict[str, Any] = field(default_factory=dict)  # by checks, from job to job
+    drawing: set[str] = field(default_factory=set)  # the exploration types for which batches of one are not joined
 
     def batch_size(self, job: Job) -> tuple[int, bool]:
         """The number of rows, and whether each has an env to itself."""
-        return self.envs.batch_size(1 if Remedy.PLAY_ALONE in self.remedies else job.settings.batch_size)
+        is_alone = Remedy.PLAY_ALONE in self.remedies or job.settings.exploration_type in self.drawing
+        return self.envs.batch_size(1 if is_alone else job.settings.batch_size)
 
     def cap(self, job: Job) -> int | None:
         return job.settings.max_steps or (None if self.layout.has_cap else ENDLESS_STEPS)
@@ -48,6 +67,8 @@ class Setup:
     def loop(self, job: Job, observers: Sequence[Observer] = ()) -> EnvironmentLoop:
         """For the job's own episodes, and for any that a check plays after them."""
         envs, layout, dones, success = self.envs, self.layout, self.config.done_keys or (), self.config.success_key
+        if batch_rows(envs.instances.first) == 1 and not self.agent.plays_rows_apart:
+            observers = [*observers, _OwnDraws(self, job)]
         return EnvironmentLoop(
             agent=self.agent,
             envs=envs,
@@ -59,4 +80,5 @@ class Setup:
             seeds_each_row=layout.seeds_each_row,
             hides_last_observation=envs.hides_last_observation or any(layer.resets_itself for layer in layout.layers),
             keeps_accounts=layout.may_change_rewards and self.config.reward_keys is None,
+            seconds=envs.instances.seconds,
         )

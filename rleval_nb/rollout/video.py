@@ -67,7 +67,7 @@ class Camera(Observer):
 
     def _frame(self, batch: Batch) -> np.ndarray:
         try:
-            frame, rate = _simulator_frame(self._env, self._row if stacks.batch_rows(self._env) else 0)
+            frame, rate = _simulator_frame(self._env, self._row % (stacks.batch_rows(self._env) or 1))
         except Exception as error:
             raise EvaluationError(
                 f"The env could not render ({message_of(error)}). MuJoCo on a machine without a screen needs "

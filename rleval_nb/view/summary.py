@@ -100,6 +100,8 @@ def advice(history: History) -> str | None:
 
 def _cost(history: History, latest: Evaluation) -> Tile:
     details = [f"{latest.provenance.get('path')} path, {latest.provenance.get('backend')}"]
+    if latest.slowest_part is not None:
+        details.append(f"{latest.slowest_share:.0%} in {latest.slowest_part}")
     if (share := busy_share(history)) is not None:
         details.append(f"busy {share:.0%} of the time")
     value = f"{latest.seconds:.2f} s" if latest.seconds < 10 else f"{latest.seconds:,.0f} s"

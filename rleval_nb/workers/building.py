@@ -27,8 +27,8 @@ def build_setup(
     instances.wants_gymnasium = config.agent is not None and config.agent.takes_gymnasium
     with instances.logs.guarding():  # a batched env builds its own only now
         layout, view = describe(instances.first), instances.view
-    instances.may_take_shortcuts = Remedy.REAL_TRANSFORMS not in remedies
-    if not instances.may_take_shortcuts:
+    if Remedy.REAL_TRANSFORMS in remedies:
+        instances.obstacle = "a shortcut gave other values than its real transform"
         layers = (
             replace(each, substitutable=all(map(is_reward, each.in_keys))) if each.substitutable else each
             for each in layout.layers

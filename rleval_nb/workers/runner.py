@@ -1,5 +1,6 @@
 """Runs jobs where it is called, keeping its envs and its agent between them."""
 
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -17,12 +18,12 @@ from rleval_nb.envs import recorders
 from rleval_nb.envs.instances import Instances, Sharing
 from rleval_nb.envs.loans import Taken
 from rleval_nb.envs.registry import is_env
-from rleval_nb.errors import BLAMES_STATISTICS, Cancelled, EvaluationError, message_of, misfit
+from rleval_nb.errors import BLAMES_STATISTICS, Cancelled, EvaluationError, Rerouted, message_of, misfit
 from rleval_nb.normalizers.freezing import Frozen
 from rleval_nb.normalizers.matching import Match, match_statistics
 from rleval_nb.normalizers.statistics import by_model
 from rleval_nb.records import Finding
-from rleval_nb.rollout import inputs
+from rleval_nb.rollout import costs, inputs
 from rleval_nb.rollout.job import Job, OnEpisode, Outcome, WorkerConfig
 from rleval_nb.rollout.setup import Remedy, Setup
 from rleval_nb.rollout.transitions import Transitions
@@ -76,6 +77,10 @@ class Runner:
         outcome.findings += [_played_again("torch.compile was at work meanwhile")] if was_overlapped else []
         return outcome
 
+    def _note_of_another_way(self) -> list[Finding]:
+        has_recorder = self._setup is not None and self._setup.layout.has_recorder
+        return [_played_again("a check called for another way")] if has_recorder else []
+
     def _with_remedies(self, job: Job, on_episode: OnEpisode, is_cancelled: Callable[[], bool]) -> Outcome:
         notes, was_taken = list[Finding](), False
         while True:
@@ -88,9 +93,12 @@ class Runner:
                     raise
                 was_taken = True
                 self.close()
+            except Rerouted as rerouted:
+                notes = self._note_of_another_way()
+                if rerouted.rebuilds:
+                    self.close()
             except Remedied as remedied:
-                has_recorder = self._setup is not None and self._setup.layout.has_recorder
-                notes = [_played_again("a check called for another way")] if has_recorder else []
+                notes = self._note_of_another_way()
                 assert remedied.remedy not in self._remedies
                 self._remedies[remedied.remedy] = remedied.note
                 if remedied.remedy is not Remedy.PLAY_ALONE:
@@ -109,7 +117,7 @@ class Runner:
                 self._instances.vec_wrappers = job.contents.vec_wrappers
                 self._setup = self._setup or self._set_up(config)
                 return self._run(self._setup, job, on_episode, cleanup)
-        except (EvaluationError, Cancelled, Remedied):
+        except (EvaluationError, Cancelled, Remedied, Rerouted):
             raise
         except BaseException as error:
             try:
@@ -134,7 +142,9 @@ class Runner:
             for model_id, found in statistics.items()
         }
         loaded = self._instances.freeze(
-            Frozen(statistics, affines, contents.states, setup.rewards.taps, self._instances.may_take_shortcuts)
+            Frozen(
+                statistics, affines, contents.states, setup.rewards.taps, Remedy.REAL_TRANSFORMS not in self._remedies
+            )
         )
         for model_id in contents.states.keys() - loaded - statistics.keys():
             known = ", ".join(f"'{layer.model_id}' ({layer.name})" for layer in setup.layout.layers) or "none"
@@ -144,7 +154,7 @@ class Runner:
     def _path(self, setup: Setup) -> dict[str, object]:
         if setup.obstacle is not None:
             return {"path": "general", "path_reason": setup.obstacle}
-        reason = setup.agent.path_reason
+        reason = ", and ".join(filter(None, (setup.envs.path_reason, setup.agent.path_reason))) or None
         return {"path": "fast env" if reason else "fast", "path_reason": reason}
 
     def _inspection(self, setup: Setup, job: Job, match: Match) -> Inspection | None:
@@ -161,6 +171,7 @@ class Runner:
                 f"That result is from the env {job.repeats['env']}, and this evaluator's is {layout.description}. "
                 "Confirm it with an evaluator of its own env, or score it here with evaluate(run.snapshot(result))."
             )
+        start = time.perf_counter()
         loading = cleanup.enter_context(setup.agent.playing(job.contents.policy, job.settings.exploration_type))
         try:
             match = self._freeze(setup, job)
@@ -169,7 +180,7 @@ class Runner:
             raise
         size, rows_run_apart = setup.batch_size(job)
         probes, inspection = inputs.probes(layout, match.applied), self._inspection(setup, job, match)
-        steps = Transitions() if config.keeps_steps else None
+        steps = Transitions(envs.specs.reward_dtype) if config.keeps_steps else None
         camera = None if job.replay is None else Camera(envs, job.replay % size, job.replay_length, cleanup)
         watchers = inspection.observers if inspection else []
         loop = setup.loop(job, [*probes.values(), *filter(None, (steps, camera)), *watchers])
@@ -180,9 +191,10 @@ class Runner:
         with recorders.hidden(instances.first, has_dumps and not dumps, wrappers=False):
             for first, live in job.rounds(size, rows_run_apart):
                 for episode in loop.play(first, live):
-                    episode.steps = steps and steps.of_row(episode.index - first, capped=episode.length == cap)
                     episodes.append(episode)
                     on_episode(episode.index, episode.total, episode.length)
+                if steps is not None:
+                    steps.hand_over([each for each in episodes[-len(live) :] if each.index >= first], first, cap)
         seeding = "each episode" if layout.seeds_each_row else f"whole batches of {size}"
         outcome = Outcome(
             settings={"env": layout.description, "seeding": seeding},
@@ -197,6 +209,7 @@ class Runner:
         )
         if inspection and episodes:
             inspection.conclude(outcome)
+        outcome.slowest = costs.slowest(instances.seconds, time.perf_counter() - start)
         if dumps:
             recorders.dump(instances.first, job.step)
         instances.built_vmas = False

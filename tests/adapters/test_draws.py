@@ -1,7 +1,5 @@
 """Every draw from torch goes to a private generator, and arithmetic does not pay for that."""
 
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
@@ -112,20 +110,13 @@ def test_another_thread_draws_from_the_global_generator_meanwhile():
     assert torch.equal(drawn, torch.rand(3, generator=torch.Generator().manual_seed(4)))
 
 
-def test_nothing_is_compiled_in_an_evaluation_even_if_it_imports_the_compiler():
-    program = """
-import sys, torch
-from rleval_nb.adapters.isolation import Draws
-graphs = []
-def backend(graph, _):
-    graphs.append(graph)
-    return graph
-assert "torch._dynamo" not in sys.modules
-for function in (lambda x: x + 1, lambda x: 2 * x):
+def test_nothing_is_compiled_on_an_evaluations_thread():
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
     with Draws(owns_process=False).isolated("random", False):
-        assert torch.compile(function, backend=backend)(torch.ones(1)) == 2
-assert not graphs
-torch.compile(lambda x: x - 1, backend=backend)(torch.ones(1))
-assert len(graphs) == 1
-"""
-    subprocess.run([sys.executable, "-c", program], check=True)
+        assert torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1)) == 2 and not graphs
+    assert torch.compile(lambda x: x - 1, backend=backend)(torch.ones(1)) == 0 and len(graphs) == 1

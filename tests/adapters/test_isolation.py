@@ -19,8 +19,8 @@ from rleval_nb import Evaluator
 from tests.helpers import (
     Countdown,
     Gate,
-    Unknown,
     Walk,
+    forcing,
     gaussian_actor,
     generator_states,
     linear,
@@ -70,10 +70,10 @@ def never_evaluated():
 
 @pytest.mark.parametrize("schedule", ["sometimes", "constantly"])
 @pytest.mark.parametrize("exploration", ["deterministic", "random"])
-@pytest.mark.parametrize("path", ["fast", "general"])
+@pytest.mark.parametrize("path", ["fast", "fast env", "general"])
 def test_training_ends_bit_for_bit_the_same(never_evaluated, schedule, exploration, path):
     def make_env():
-        env = pendulum(VecNormV2(["observation"]), *([Unknown()] if path == "general" else []))
+        env = pendulum(VecNormV2(["observation"]), *forcing(path))
         torch.rand(3)  # as building some envs does
         return env
 
@@ -89,7 +89,7 @@ def test_a_policy_factory_and_metrics_fn_draw_privately(never_evaluated):
     assert train("constantly", env=normalised_pendulum, **options) == never_evaluated
 
 
-@pytest.mark.parametrize("path", ["fast", "general"])
+@pytest.mark.parametrize("path", ["fast", "fast env", "general"])
 def test_sampling_repeats_exactly_and_really_samples(evaluator_for, path):
     actor = gaussian_actor()
 

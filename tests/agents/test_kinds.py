@@ -27,7 +27,7 @@ from torchrl.objectives import ClipPPOLoss, DQNLoss
 from rleval_nb import EvaluationError, Evaluator
 from tests.helpers import (
     Countdown,
-    Unknown,
+    forcing,
     gaussian_actor,
     lengths,
     linear,
@@ -37,12 +37,12 @@ from tests.helpers import (
     wrapped,
 )
 
-PATHS = pytest.mark.parametrize("path", ["fast", "general"])
+PATHS = pytest.mark.parametrize("path", ["fast", "fast env", "general"])
 
 
 def env_on(path, name="Pendulum-v1", *transforms):
     env = TransformedEnv(GymEnv(name))
-    for transform in (*transforms, *([Unknown()] if path == "general" else [])):
+    for transform in (*transforms, *forcing(path)):
         env.append_transform(transform)
     return env
 

@@ -11,7 +11,7 @@ from torchrl.data import Binary
 from torchrl.envs import GymWrapper, TransformedEnv
 
 from rleval_nb import EvaluationError
-from tests.helpers import KINDS, Acting, Countdown, Unknown, batched, codes, only, wrapped
+from tests.helpers import KINDS, Acting, Countdown, Opaque, Unknown, batched, codes, only, wrapped
 
 
 def paying(space, **members):
@@ -58,7 +58,7 @@ def test_scores_count_from_the_start_of_the_space(evaluate, kind):
 def test_a_whole_number_is_the_action_itself(evaluate, one_hot):
     def make_env():
         base = GymWrapper(paying(Discrete(3, start=-1))(), categorical_action_encoding=not one_hot)
-        return TransformedEnv(base, Unknown())
+        return TransformedEnv(base, Opaque())
 
     assert evaluate(make_env, always(-1), num_trajectories=2).returns.tolist() == [-2, -3]
 

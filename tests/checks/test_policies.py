@@ -29,7 +29,7 @@ from tests.helpers import (
     wrapped,
 )
 
-paths = pytest.mark.parametrize("path", ["fast", "general"])
+paths = pytest.mark.parametrize("path", ["fast", "fast env", "general"])
 PLANNED = [11, 111, 112, 122]  # by 1, 10, 100, 1, ... over 2 to 5 steps
 
 

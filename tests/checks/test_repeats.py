@@ -9,7 +9,7 @@ import pytest
 import torch
 from stable_baselines3.common.monitor import Monitor
 from torch import nn
-from torchrl.envs import ClipTransform, VecNormV2
+from torchrl.envs import DoubleToFloat, VecNormV2
 
 from rleval_nb.checks import inspection, repeats
 from tests.helpers import (
@@ -149,13 +149,17 @@ def test_a_shortcut_that_is_untrue_only_late_gives_way_to_the_real_module(evalua
 
 @pytest.mark.parametrize("side", ["observation", "action"])
 def test_so_does_one_for_a_transform(evaluate, monkeypatch, side):
-    monkeypatch.setattr(ClipTransform, "_apply_transform", lambda _, x: x.clamp(max=4))
-    monkeypatch.setattr(ClipTransform, "_inv_apply_transform", lambda _, x: x.clamp(max=4))
-    keys = {"in_keys": ["observation"]} if side == "observation" else {"in_keys_inv": ["action"]}
-    result = evaluate(
-        lambda: transformed(ClipTransform(low=-99.0, high=99.0, **keys)), linear((1, 0, 0), 0), num_trajectories=5
-    )
-    assert result.returns.tolist() == [1, 3, 6, 10, 14] and "ClipTransform at env.transform[0]" in only(result.notes)
+    monkeypatch.setattr(DoubleToFloat, "_apply_transform", lambda _, x: x.clamp(max=4).float())
+    monkeypatch.setattr(DoubleToFloat, "_inv_apply_transform", lambda _, x: x.clamp(max=4).double())
+    keys = {"in_keys": ["observation"]} if side == "observation" else {"in_keys": [], "in_keys_inv": ["action"]}
+
+    def make_env():
+        env = Countdown(np.float64 if side == "observation" else np.float32)
+        env.action_space = gym.spaces.Box(-np.inf, np.inf, (1,), np.float64 if side == "action" else np.float32)
+        return transformed(DoubleToFloat(**keys), env=lambda: env)
+
+    result = evaluate(make_env, linear((1, 0, 0), 0), num_trajectories=5)
+    assert result.returns.tolist() == [1, 3, 6, 10, 14] and "DoubleToFloat at env.transform[0]" in only(result.notes)
     assert result.provenance["path"] == "general"
 
 

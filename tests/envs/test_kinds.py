@@ -13,7 +13,6 @@ from tensordict.nn import TensorDictModule
 from torch import nn
 from torchrl.envs import (
     CatFrames,
-    CatTensors,
     Compose,
     EnvCreator,
     FrameSkipTransform,
@@ -35,8 +34,11 @@ from rleval_nb import EvaluationError
 from rleval_nb.rollout import setup
 from tests.conftest import need
 from tests.helpers import (
+    PATHS,
     Countdown,
     Native,
+    Opaque,
+    Passing,
     Unknown,
     Walk,
     lengths,
@@ -50,7 +52,6 @@ from tests.helpers import (
     wrapped,
 )
 
-PATHS = ["fast", "general"]
 AGENT = Path(__file__).parents[3] / "shared" / "data" / "ppo_mountaincar.npz"
 
 
@@ -58,8 +59,12 @@ def vector(cls=gym.vector.SyncVectorEnv, mode="SameStep"):
     return cls([Countdown] * 3, autoreset_mode=mode, **({} if cls is gym.vector.SyncVectorEnv else {"context": "fork"}))
 
 
-def with_unknown(env):
-    return TransformedEnv(env, Unknown(), auto_unwrap=False)
+def with_own(env):
+    return TransformedEnv(env, Passing(), auto_unwrap=False)
+
+
+def general(env):
+    return TransformedEnv(env, Opaque(), auto_unwrap=False)
 
 
 FACTORIES = {
@@ -67,14 +72,18 @@ FACTORIES = {
     "torchrl": transformed,
     "torchrl, general": partial(on_path, "general"),
     "SerialEnv": lambda: SerialEnv(3, transformed),
-    "SerialEnv, general": lambda: with_unknown(SerialEnv(3, transformed)),
+    "SerialEnv, own transforms": lambda: with_own(SerialEnv(3, partial(on_path, "fast env"))),
+    "ParallelEnv, own transform": lambda: with_own(ParallelEnv(2, transformed, mp_start_method="fork")),
+    "wrapped SyncVectorEnv, own transform": lambda: with_own(GymWrapper(vector())),
+    "wrapped AsyncVectorEnv, own transform": lambda: with_own(GymWrapper(vector(gym.vector.AsyncVectorEnv))),
+    "SerialEnv, general": lambda: general(SerialEnv(3, transformed)),
     "nested SerialEnv": lambda: SerialEnv(1, lambda: GymWrapper(vector())),
     "ParallelEnv": lambda: ParallelEnv(2, transformed, mp_start_method="fork"),
     "SyncVectorEnv": partial(vector, mode="NextStep"),
     "AsyncVectorEnv": partial(vector, gym.vector.AsyncVectorEnv, "NextStep"),
     "wrapped SyncVectorEnv": lambda: GymWrapper(vector()),
-    "wrapped SyncVectorEnv, general": lambda: with_unknown(GymWrapper(vector())),
-    "wrapped, no autoreset, general": lambda: with_unknown(GymWrapper(vector(mode="Disabled"))),
+    "wrapped SyncVectorEnv, general": lambda: general(GymWrapper(vector())),
+    "wrapped, no autoreset, general": lambda: general(GymWrapper(vector(mode="Disabled"))),
     "wrapped AsyncVectorEnv": lambda: GymWrapper(vector(gym.vector.AsyncVectorEnv, "Disabled")),
 }
 
@@ -113,9 +122,7 @@ def test_the_policys_batch_keeps_its_shape(evaluate, path):
     assert shapes[:11] == [(4,)] * 11  # rounds of 5 and 6 steps, before the checks
 
 
-@pytest.mark.parametrize(
-    "env", ["Pendulum-v1", lambda: GymEnv("Pendulum-v1"), lambda: with_unknown(GymEnv("Pendulum-v1"))]
-)
+@pytest.mark.parametrize("env", ["Pendulum-v1", lambda: GymEnv("Pendulum-v1"), lambda: general(GymEnv("Pendulum-v1"))])
 def test_pendulum_matches_a_plain_gymnasium_loop(evaluate, env):
     policy = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1))
     result = evaluate(env, policy, num_trajectories=3, seed=5, max_steps=50)
@@ -134,7 +141,7 @@ class Argmax(nn.Linear):
         "CartPole-v1",
         lambda: GymEnv("CartPole-v1"),
         lambda: GymEnv("CartPole-v1", categorical_action_encoding=True),
-        lambda: with_unknown(GymEnv("CartPole-v1")),
+        lambda: general(GymEnv("CartPole-v1")),
     ],
 )
 def test_an_action_index_works_with_either_encoding(evaluate, env):
@@ -474,10 +481,10 @@ def goal_with_reader():
         lambda: gym.vector.AsyncVectorEnv([Goal] * 2, context="fork"),
         lambda: gym.wrappers.vector.DictInfoToList(gym.vector.SyncVectorEnv([Goal] * 2)),
         lambda: SerialEnv(2, partial(transformed, env=Goal)),
-        lambda: with_unknown(SerialEnv(2, partial(transformed, env=Goal))),
+        lambda: general(SerialEnv(2, partial(transformed, env=Goal))),
         lambda: ParallelEnv(2, partial(transformed, env=Goal), mp_start_method="fork"),
-        lambda: with_unknown(GymWrapper(gym.vector.SyncVectorEnv([Goal] * 2, autoreset_mode="SameStep"))),
-        lambda: with_unknown(GymWrapper(gym.vector.SyncVectorEnv([Goal] * 2, autoreset_mode="Disabled"))),
+        lambda: general(GymWrapper(gym.vector.SyncVectorEnv([Goal] * 2, autoreset_mode="SameStep"))),
+        lambda: general(GymWrapper(gym.vector.SyncVectorEnv([Goal] * 2, autoreset_mode="Disabled"))),
     ],
 )
 def test_success_ever_and_at_the_end(evaluator_for, env):
@@ -533,11 +540,3 @@ def test_a_non_finite_value_names_the_episode_step_and_entry(evaluate, path, ent
     policy = BrokenPolicy() if entry == "action" else linear()
     with pytest.raises(EvaluationError, match=rf"'{entry}' is not finite in episode 3 \(seed 3\) at step 1"):
         evaluate(partial(on_path, path, env=partial(Broken, entry)), policy, num_trajectories=5, num_envs=2)
-
-
-def test_the_general_path_gives_its_reason(evaluate):
-    class Joined(CatTensors):
-        pass
-
-    result = evaluate(lambda: transformed(Joined(["observation"], "joined")), linear(), num_trajectories=1)
-    assert result.provenance["path"] == "general" and "Joined at env.transform[0]" in result.provenance["path_reason"]

@@ -35,7 +35,9 @@ from rleval_nb import EvaluationError, Evaluator
 from tests.helpers import (
     PATIENCE,
     Countdown,
+    Opaque,
     Unknown,
+    forcing,
     frozen_pendulum_returns,
     gaussian_actor,
     lengths,
@@ -50,7 +52,7 @@ from tests.helpers import (
     wrapped,
 )
 
-PATHS = pytest.mark.parametrize("path", ["fast", "general"])
+PATHS = pytest.mark.parametrize("path", ["fast", "fast env", "general"])
 SHORT = {"num_trajectories": 2, "max_steps": 15}
 
 
@@ -59,7 +61,7 @@ def vecnorm(**options):
 
 
 def tail(path):
-    return [Unknown()] if path == "general" else []
+    return forcing(path)
 
 
 def countdown_returns(loc, scale, count):
@@ -158,7 +160,7 @@ def run_gym(env, steps=100):
     return env
 
 
-@pytest.mark.parametrize("make_env", [gym_stack, lambda: TransformedEnv(GymWrapper(gym_stack()), Unknown())])
+@pytest.mark.parametrize("make_env", [gym_stack, lambda: TransformedEnv(GymWrapper(gym_stack()), Opaque())])
 def test_gymnasium_normalisers(evaluate, make_env):
     training, policy = run_gym(gym_stack()), nn.Linear(3, 1)
     moments = training.env.obs_rms
@@ -242,7 +244,7 @@ def test_reward_transforms_count_up_to_the_first_sum(evaluate, kind):
     def make_env():
         if kind in ("fast", "general"):
             return on_path(kind, *(make() for make in stack))
-        return TransformedEnv(in_workers(SerialEnv if kind == "SerialEnv" else ParallelEnv, *stack), Unknown())
+        return TransformedEnv(in_workers(SerialEnv if kind == "SerialEnv" else ParallelEnv, *stack), Opaque())
 
     result = evaluate(make_env, linear(), num_trajectories=3)
     assert result.returns.tolist() == [2 * n for n in lengths(3)]
@@ -267,7 +269,7 @@ def test_normalisers_inside_workers_are_pooled_and_frozen(evaluate, cls, evaluat
     training.step(TensorDict(action=torch.zeros(2, 1), batch_size=[2]))
 
     def make_env():
-        return TransformedEnv(in_workers(evaluation, vecnorm), Unknown()) if evaluation else transformed(vecnorm())
+        return TransformedEnv(in_workers(evaluation, vecnorm), Opaque()) if evaluation else transformed(vecnorm())
 
     result = evaluate(make_env, FIRST_FEATURE(), train_env=training, num_trajectories=3)
     training.close()
@@ -446,7 +448,7 @@ def test_the_evaluation_envs_own_statistics_are_used_with_a_warning(evaluate):
     assert "evaluation env's own" in result.warnings[0]
 
 
-def test_a_subclass_runs_itself_on_the_general_path(evaluate):
+def test_a_subclass_runs_itself(evaluate):
     class Clipped(VecNormV2):
         def _step(self, tensordict, next_tensordict):
             return (
@@ -457,7 +459,7 @@ def test_a_subclass_runs_itself_on_the_general_path(evaluate):
     result = evaluate(lambda: pendulum(Clipped(["observation", "reward"])), policy, train_env=training, **SHORT)
     reference = pendulum(RenameTransform(["reward"], ["raw"], create_copy=True), training.transform[0].frozen_copy())
     assert result.returns == pytest.approx(torchrl_loop(reference, policy, [0, 1], 15, "raw"), rel=1e-5)
-    assert result.provenance["path"] == "general"
+    assert result.provenance["path_reason"] == "the transform Clipped runs once for each episode"
 
 
 def test_a_gymnasium_subclass_runs_itself_too(evaluate):

@@ -15,7 +15,7 @@ from torchrl.modules import MLP, IndependentNormal, OneHotCategorical, Probabili
 
 from rleval_nb import EvaluationError, Evaluator
 from rleval_nb.agents.shortcuts import networks
-from tests.helpers import Countdown, Unknown, gaussian_actor, on_path, pendulum, torchrl_loop, trained, wrapped
+from tests.helpers import Countdown, Opaque, gaussian_actor, on_path, pendulum, torchrl_loop, trained, wrapped
 
 OBSERVATION = ["observation"]
 PIECES = {
@@ -146,7 +146,7 @@ def test_policies_agree_on_both_paths(evaluator_for, kind):
     make_env, make_policy, path = POLICIES[kind]
     policy, options = make_policy(), {"num_trajectories": 3, "max_steps": 25}
     fast = evaluator_for(make_env, policy, **options)
-    general = evaluator_for(lambda: rl.TransformedEnv(make_env(), Unknown(), auto_unwrap=False), policy, **options)
+    general = evaluator_for(lambda: rl.TransformedEnv(make_env(), Opaque(), auto_unwrap=False), policy, **options)
     for weights in (policy, make_policy()):  # new weights must reach the shortcuts
         expected = torchrl_loop(make_env(), weights, range(3), 25)
         results = fast.evaluate(weights), general.evaluate(weights)
@@ -163,7 +163,7 @@ def test_sampling_draws_the_same_actions_on_both_paths(evaluator_for, kind):
     make_env, make_policy, _ = POLICIES[kind]
     policy, options = make_policy(), {"num_trajectories": 7, "max_steps": 25, "exploration_type": "random"}
     fast = evaluator_for(make_env, policy, **options)
-    general = evaluator_for(lambda: rl.TransformedEnv(make_env(), Unknown(), auto_unwrap=False), policy, **options)
+    general = evaluator_for(lambda: rl.TransformedEnv(make_env(), Opaque(), auto_unwrap=False), policy, **options)
     expected = general.evaluate().returns
     for result in (fast.evaluate(), fast.evaluate()):  # the first also checks the shortcuts
         assert result.returns == pytest.approx(expected, rel=1e-4)

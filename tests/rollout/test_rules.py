@@ -11,7 +11,7 @@ from torchrl.envs import GymWrapper
 from rleval_nb import EvaluationError
 from tests.helpers import Countdown, lengths, linear, on_path
 
-paths = pytest.mark.parametrize("path", ["fast", "general"])
+paths = pytest.mark.parametrize("path", ["fast", "fast env", "general"])
 
 
 class Answering(nn.Module):

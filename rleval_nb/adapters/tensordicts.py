@@ -1,0 +1,44 @@
+"""Builds tensordicts without their checks, which cost more than a small transform does."""
+
+from collections.abc import Callable, Mapping
+from functools import reduce
+from typing import Any, NoReturn
+
+import torch
+from tensordict import TensorDict
+from torch.utils._pytree import tree_leaves
+
+from rleval_nb.records import Key, key_parts
+
+
+class Omitted(torch.Tensor):
+    """Stands for an entry that has not been computed. Any use of it calls ``on_use``, which raises."""
+
+    on_use: Callable[[], NoReturn]
+
+    @staticmethod
+    def calling(on_use: Callable[[], NoReturn]) -> "Omitted":
+        stand_in = torch.empty(0).as_subclass(Omitted)
+        stand_in.on_use = on_use
+        return stand_in
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+        next(each for each in tree_leaves((args, kwargs)) if type(each) is Omitted).on_use()
+
+
+def nested(entries: Mapping[Key, object]) -> dict[str, Any]:
+    root: dict[str, Any] = {}
+    for key, value in entries.items():
+        *groups, name = key_parts(key)
+        reduce(lambda group, part: group.setdefault(part, {}), groups, root)[name] = value
+    return root
+
+
+def tensordict_of(
+    tensors: dict[Key, Any], shape: torch.Size, device: torch.device | None = None, is_flat: bool = False
+) -> TensorDict:
+    """The caller vouches for the tensors' shapes and device, and with ``is_flat`` for the absence of nested keys."""
+    if is_flat or tuple not in map(type, tensors):
+        return TensorDict._new_unsafe(tensors, shape, device, nested=False)
+    return TensorDict._new_unsafe(nested(tensors), shape, device)
