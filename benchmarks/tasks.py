@@ -29,7 +29,7 @@ EPISODES = 20
 
 
 class Task:
-    """An env with a trained VecNormV2, and a 64x64 actor. ``extra`` gives further transforms, and ``frames`` is their skip."""
+    """An env with a trained VecNormV2 and ``extra`` transforms, which skips ``frames``, and a 64x64 actor."""
 
     def __init__(
         self,

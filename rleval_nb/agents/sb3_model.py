@@ -14,7 +14,6 @@ import torch
 from rleval_nb.adapters import restoring, sb3, states, weights
 from rleval_nb.adapters.copies import copy_state
 from rleval_nb.adapters.outside import outside_state
-from rleval_nb.adapters.references import is_library
 from rleval_nb.adapters.spaces import Leaves
 from rleval_nb.adapters.torch_internals import uncompiled
 from rleval_nb.adapters.weights import Weights
@@ -22,6 +21,7 @@ from rleval_nb.agents import copying, sb3_doubts
 from rleval_nb.agents.base import Context
 from rleval_nb.agents.forms import GymForm
 from rleval_nb.agents.memory import reseed
+from rleval_nb.agents.shortcuts import sb3_policies
 from rleval_nb.agents.torch_base import TorchAgent
 from rleval_nb.envs.base import EPISODE_START, MASKS, Spaces
 from rleval_nb.envs.batch import Batch, Infos
@@ -128,7 +128,6 @@ class SB3Agent(TorchAgent):
         self._model = policy if _has_own_predict(policy) else None
         self._predictor = network if self._model is None else policy
         self._form, self._space = GymForm(spaces), spaces.actions.space
-        self._is_stock = self._predictor is network and all(is_library(type(each)) for each in network.modules())
         takes_masks = MASKS in inspect.signature(self._predictor.predict).parameters
         is_recurrent = hasattr(network, "lstm_actor") or not sb3.is_stock(type(self._predictor).predict)
         self.extras = [MASKS] * takes_masks + [EPISODE_START] * is_recurrent
@@ -172,6 +171,8 @@ class SB3Agent(TorchAgent):
             self._predictor, parts = copy.copy(self._model), copy_state(states.model_parts(self._model), self.device)
             vars(self._predictor).update(restoring.load_plain(self._parts, parts) if self._parts else parts)
             reseed(self._predictor.action_space)
+        self._lean = sb3_policies.lean(self.policy, self._is_deterministic) if self._model is None else self._predictor
+        self.took_shortcuts = self._lean is not self._predictor
         if not self._is_deterministic:  # gSDE's noise would be training's last, in every episode
             for each in (self.policy, getattr(self.policy, "actor", None)):
                 if getattr(each, "use_sde", False) and hasattr(each, "reset_noise"):
@@ -185,7 +186,7 @@ class SB3Agent(TorchAgent):
         more = {name: batch.get(name) for name in self.extras}
         if EPISODE_START in more:
             more |= {EPISODE_START: more[EPISODE_START] | self._is_first, "state": self._memory}
-        observations = self._form.arrays(batch)
-        actions, self._memory = self._predictor.predict(observations, deterministic=self._is_deterministic, **more)
+        observations, predictor = self._form.arrays(batch), self._lean if self.may_take_shortcuts else self._predictor
+        actions, self._memory = predictor.predict(observations, deterministic=self._is_deterministic, **more)
         self._is_first = False
         batch.put("action", self._exploring(actions) if self._epsilon and not self._is_deterministic else actions)

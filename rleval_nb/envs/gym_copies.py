@@ -35,7 +35,7 @@ class GymCopies(GymBatch):
             self._let_torchrl_reset()
         self._rows = (RemoteRows if stack.is_remote else LocalRows)(instances, self._source.frames)
 
-    def _by_name(self, observations: list[Any]) -> object:
+    def _by_name(self, observations: Sequence[Any]) -> object:
         return {name: [row[name] for row in observations] for name in self._names} or observations
 
     def _reset(self, seeds: Sequence[int], live: np.ndarray) -> object:

@@ -1,6 +1,7 @@
 """Ways to step raw Gymnasium envs, which give each row's observation as the env gave it."""
 
 import copy
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -15,18 +16,18 @@ from rleval_nb.adapters.isolation import Stream, seed_process
 from rleval_nb.adapters.references import is_library
 from rleval_nb.envs import infos
 from rleval_nb.envs.instances import Instances
+from rleval_nb.envs.time_limits import common_limit
 from rleval_nb.errors import Cancelled
 from rleval_nb.normalizers.registry import kind_of
 
 # The observations, and each row's reward, terminated and truncated.
 RawStep = tuple[Any, Sequence[Any], Sequence[bool], Sequence[bool]]
-_NONE: Any = object()
 
 
 class Rows(Protocol):
     infos: Sequence[Mapping[str, object]]
 
-    def reset(self, seeds: Sequence[int], live: np.ndarray) -> list[Any]: ...
+    def reset(self, seeds: Sequence[int], live: np.ndarray) -> Sequence[Any]: ...
     def step(self, actions: Any, live: np.ndarray) -> RawStep: ...
     def holder(self, row: int) -> tuple[object, int]: ...
 
@@ -46,11 +47,6 @@ def _step_of(env: Any, frames: int) -> Callable[[Any], Any]:
     return env.step if frames == 1 else partial(_repeated, env.step, frames)
 
 
-def _filled(values: list[Any], row: int) -> list[Any]:
-    """The rows that were never live repeat a live one's."""
-    return [values[row] if each is _NONE else each for each in values]
-
-
 class LocalRows(Rows):
     """One env for each live row, alone or from a plain container. A finished one is not stepped again."""
 
@@ -68,43 +64,50 @@ class LocalRows(Rows):
             self._raw[id(env)] = list(stacks.local_stacks(env))[-1].gym_env  # inside any batch of one
         return {row: self._raw[id(env)] for row, env in zip(rows, envs, strict=True)}
 
+    def _begin(self, streams: Mapping[int, Stream], rows: int, limit: float | None) -> None:
+        """With a ``limit``, the simulators are stepped past their wrappers."""
+        envs = {row: env if limit is None else env.unwrapped for row, env in self._holders.items()}
+        self._steps = [(row, _step_of(env, self._frames), streams[row]) for row, env in envs.items()]
+        self._running, self._live, self._steps_left = self._steps, b"", math.inf if limit is None else limit
+        self._last: list[Any] = [None] * rows  # what each row's env has returned
+
     def take_over(self, streams: Mapping[int, Stream], rows: int) -> None:
         """Goes on from a reset by someone else. ``streams`` are those of the live rows."""
         self._holders = self._envs_for(list(streams))
-        self._steps = [(row, _step_of(env, self._frames), streams[row]) for row, env in self._holders.items()]
-        self._running, self._live, self._is_filled = self._steps, b"", False
-        self._observations: list[Any] = [_NONE] * rows
-        self.infos: list[Mapping[str, object]] = [{}] * rows
+        self._begin(streams, rows, None)
 
-    def reset(self, seeds: Sequence[int], live: np.ndarray) -> list[Any]:
+    def reset(self, seeds: Sequence[int], live: np.ndarray) -> Sequence[Any]:
         rows, draws, first, streams = np.flatnonzero(live).tolist(), self._instances.draws, {}, {}
-        for row, env in self._envs_for(rows).items():
+        self._holders = self._envs_for(rows)
+        for row, env in self._holders.items():
             self._instances.check_cancelled()
             draws.start_env(seeds[row])
             # Gymnasium's own envs never seed torch, and watching for that is slow.
             with nullcontext() if is_library(type(env.unwrapped)) else draws.guarding_seeds():
                 first[row], streams[row] = env.reset(seed=seeds[row]), draws.stream
-        self.take_over(streams, len(live))
-        self._observations, self.infos = map(
-            list, zip(*(first.get(row, first[rows[0]]) for row in range(len(live))), strict=True)
-        )
-        self._is_filled = True
-        return self._observations
+        is_ours = self._frames == 1 and not self._instances.is_borrowed
+        self._begin(streams, len(live), common_limit(self._holders.values()) if is_ours else None)
+        observations, self.infos = zip(*(first.get(row, first[rows[0]]) for row in range(len(live))), strict=True)
+        self._last = [
+            (observation, 0.0, False, False, info) for observation, info in zip(observations, self.infos, strict=True)
+        ]
+        return observations
 
     def step(self, actions: Any, live: np.ndarray) -> RawStep:
+        last, draws, is_cancelled = self._last, self._instances.draws, self._instances.is_cancelled
         if (marks := live.tobytes()) != self._live:
             self._running, self._live = [each for each in self._steps if marks[each[0]]], marks
-        observations, infos = self._observations, self.infos
-        draws, is_cancelled = self._instances.draws, self._instances.is_cancelled
-        rewards: list[Any] = [0.0] * len(live)
-        terminated, truncated = [False] * len(live), [False] * len(live)
+            last[:] = [each and (each[0], 0.0, False, False, each[4]) for each in last]
         for row, step, draws.stream in self._running:
             if is_cancelled():
                 raise Cancelled
-            observations[row], rewards[row], terminated[row], truncated[row], infos[row] = step(actions[row])
-        if not self._is_filled:
-            self._observations, self._is_filled = _filled(observations, self._running[0][0]), True
-        return self._observations, rewards, terminated, truncated
+            last[row] = step(actions[row])
+        if len(self._steps) < len(last) and not all(last):  # the rows that were never live repeat a live one
+            spare = last[self._running[0][0]]
+            last[:] = [each or (spare[0], 0.0, False, False, spare[4]) for each in last]
+        observations, rewards, terminated, truncated, self.infos = zip(*last, strict=True)
+        self._steps_left -= 1
+        return observations, rewards, terminated, truncated if self._steps_left > 0 else live.tolist()
 
     def holder(self, row: int) -> tuple[object, int]:
         return self._holders[row], 0
@@ -128,23 +131,26 @@ class RemoteRows(Rows):
         self._env, self._stack, self._frames = instances.first, stacks.unwrap(instances.first), frames
 
     def take_over(self, streams: Mapping[int, Stream], rows: int) -> None:
-        self._observations, self.infos = [_NONE] * rows, [{}] * rows
+        self._last: dict[int, tuple[Any, Any]] = {}  # each row's observation and info
 
-    def reset(self, seeds: Sequence[int], live: np.ndarray) -> list[Any]:
+    def reset(self, seeds: Sequence[int], live: np.ndarray) -> Sequence[Any]:
         wanted = [seed if is_live else None for seed, is_live in zip(seeds, live, strict=True)]
         found: list[Any] = stacks.map_workers(self._stack, _reset_worker, each=wanted)
-        self._observations, self.infos = map(list, zip(*(each or found[live.argmax()] for each in found), strict=True))
-        return self._observations
+        observations, self.infos = zip(*(each or found[live.argmax()] for each in found), strict=True)
+        self._last = dict(enumerate(zip(observations, self.infos, strict=True)))
+        return observations
 
     def step(self, actions: Any, live: np.ndarray) -> RawStep:
         wanted = [(actions[row],) if is_live else None for row, is_live in enumerate(live)]
         found: list[Any] = stacks.map_workers(self._stack, _step_worker, self._frames, each=wanted)
-        steps = [
-            each or (self._observations[row], 0.0, False, False, self.infos[row]) for row, each in enumerate(found)
-        ]
-        observations, rewards, terminated, truncated, self.infos = map(list, zip(*steps, strict=True))
-        self._observations = _filled(observations, int(live.argmax()))
-        return self._observations, rewards, terminated, truncated
+        self._last |= {row: (each[0], each[4]) for row, each in enumerate(found) if each}
+        idle = (self._last.get(row) or self._last[int(live.argmax())] for row in range(len(live)))
+        steps = (
+            each or (observation, 0.0, False, False, info)
+            for each, (observation, info) in zip(found, idle, strict=True)
+        )
+        observations, rewards, terminated, truncated, self.infos = zip(*steps, strict=True)
+        return observations, rewards, terminated, truncated
 
     def holder(self, row: int) -> tuple[object, int]:
         return self._env, row

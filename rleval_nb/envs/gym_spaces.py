@@ -37,6 +37,10 @@ def _rewards(rewards: Sequence[Any]) -> np.ndarray:
         return np.array(np.broadcast_arrays(*(np.ravel(as_array(each)) for each in rewards)), float)
 
 
+def _picked(leaf: Leaf, observations: Sequence[Any]) -> Sequence[Any]:
+    return [leaf.pick(each) for each in observations] if leaf.path else observations
+
+
 def _action_rows(leaf: Leaf, batch: SpaceBatch) -> Any:
     if (values := batch.get(leaf.key)) is None:
         raise EvaluationError(f"The policy wrote no '{key_label(leaf.key)}', which the env needs. Check its out_keys.")
@@ -86,17 +90,17 @@ class GymSpaces(EnvBatch):
             return np.int64 if isinstance(leaf.space, gym.spaces.Discrete) else None
         return np.float32 if leaf.space.dtype == np.float64 else leaf.space.dtype  # as TorchRL's policies get them
 
-    def _wrapped(self, observations: list[Any], restarted: np.ndarray | None) -> SpaceBatch:
-        values = self._beneath.nest(lambda leaf: np.array([leaf.pick(each) for each in observations], leaf.space.dtype))
+    def _wrapped(self, observations: Sequence[Any], restarted: np.ndarray | None) -> SpaceBatch:
+        values = self._beneath.nest(lambda leaf: np.array(_picked(leaf, observations), leaf.space.dtype))
         for step in self._steps:
             values = step(values, restarted)
         return SpaceBatch({leaf.key: np.asarray(leaf.pick(values), self._dtype(leaf)) for leaf in self._observations})
 
-    def _plain(self, observations: list[Any]) -> SpaceBatch:
+    def _plain(self, observations: Sequence[Any]) -> SpaceBatch:
         batch = SpaceBatch()
         for leaf in self._observations:
             with suppress(LookupError, TypeError, ValueError):  # it does not keep to its space, which act may not mind
-                values = [leaf.pick(each) for each in observations] if leaf.path else observations
+                values = _picked(leaf, observations)
                 batch[leaf.key] = np.array(values, self._dtype(leaf)) if leaf.is_array else objects(values)
         batch.observations = list(observations)
         return batch
@@ -112,7 +116,7 @@ class GymSpaces(EnvBatch):
         found = self.by_row(np.flatnonzero(live).tolist(), accounts.began_life)
         return np.array([found.get(row, False) for row in range(len(live))]) if any(found.values()) else None
 
-    def _batch(self, observations: list[Any], flags: Sequence[Sequence[bool]], live: np.ndarray) -> SpaceBatch:
+    def _batch(self, observations: Sequence[Any], flags: Sequence[Sequence[bool]], live: np.ndarray) -> SpaceBatch:
         restarted = self._restarted(live)
         batch = self._wrapped(observations, restarted) if self._wrappers else self._plain(observations)
         terminated, truncated = batch["terminated"], batch["truncated"] = [column(each, bool) for each in flags]

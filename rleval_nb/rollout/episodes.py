@@ -90,6 +90,10 @@ class EnvironmentLoop:
     keeps_accounts: bool
     seconds: MutableMapping[str, float]  # it adds those of ENV and POLICY
 
+    def _hooks(self, name: str) -> list[Callable[..., None]]:
+        hooks = (getattr(observer, name) for observer in self.observers)
+        return [hook for hook in hooks if getattr(hook, "__func__", None) is not getattr(Observer, name)]
+
     def _act(self, batch: Batch, live: np.ndarray) -> None:
         self.agent.waiting = live if self.envs.skips_finished_rows else np.ones_like(live)
         try:
@@ -104,7 +108,8 @@ class EnvironmentLoop:
 
     def play(self, first: int, live: np.ndarray) -> Iterator[Episode]:
         """Plays a round whose row 0 is episode ``first``. Yields each as it ends, and nothing after that counts."""
-        agent, envs, rules, draws, observers = self.agent, self.envs, self.rules, self.draws, self.observers
+        agent, envs, rules, draws = self.agent, self.envs, self.rules, self.draws
+        on_observation, on_action, on_step = map(self._hooks, ("on_observation", "on_action", "on_step"))
         live, remaining, step_number, seconds = live.copy(), int(live.sum()), 0, self.seconds
         seeds = [(self.seed + first + row) % _MAX_SEED for row in range(len(live))]
         recorded = seeds if self.seeds_each_row else seeds[:1] * len(live)
@@ -120,14 +125,14 @@ class EnvironmentLoop:
             draws.stream = agent_stream
             agent.start(batch)
             rules.check_observations(batch, live)
-            for observer in observers:
-                observer.on_observation(batch, live)
+            for hook in on_observation:
+                hook(batch, live)
             for step_number in count():
                 self.check_cancelled()
                 draws.stream = agent_stream
                 self._act(batch, live)
-                for observer in observers:
-                    observer.on_action(batch, live)
+                for hook in on_action:
+                    hook(batch, live)
                 draws.stream = env_stream
                 start, step = perf_counter(), envs.step(batch, live)
                 seconds[ENV] += perf_counter() - start
@@ -142,8 +147,8 @@ class EnvironmentLoop:
                     running += reward  # a row's total is read when it ends
                 if (success := rules.success(step.outcome, envs.infos)) is not None:
                     best, last = np.maximum(best, success), success
-                for observer in observers:
-                    observer.on_step(step, rewards, live)
+                for hook in on_step:
+                    hook(step, rewards, live)
                 if may_end:
                     ended = (live if at_cap else done & live).nonzero()[0].tolist()
                     found = envs.by_row(ended, accounts.read) if self.keeps_accounts else {}
@@ -161,8 +166,8 @@ class EnvironmentLoop:
                             is_recorded=figure is not None,
                             final_info=final_flags(envs.infos()[row], agent.final_info) if agent.final_info else {},
                         )
-                for observer in observers:
-                    observer.on_observation(batch, live)
+                for hook in on_observation:
+                    hook(batch, live)
                 if not remaining:
                     return
         except NotFinite as error:

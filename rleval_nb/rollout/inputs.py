@@ -67,7 +67,7 @@ class Probe(Observer):
     moments: Moments
 
     def on_observation(self, batch: Batch, live: np.ndarray) -> None:
-        if (values := batch.array(self.key)) is None or not (rows := np.count_nonzero(live)):
+        if (values := batch.array(self.key)) is None or not (rows := live.tobytes().count(1)):
             return
         if self.offset is not None:
             values = values[..., self.offset : self.offset + self.shape[-1]]

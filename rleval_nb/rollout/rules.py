@@ -32,7 +32,7 @@ def _check_finite(values: np.ndarray, live: np.ndarray, key: Key, what: str, all
     if values.dtype.kind != "f":
         return True
     # For the few values of a step, Python's sum beats NumPy's overhead.
-    if math.isfinite(sum(values.ravel().tolist()) if values.size <= 64 else np.add.reduce(values, axis=None)):
+    if math.isfinite(sum(values.ravel().tolist()) if values.size <= 64 else np.add.reduce(values, None)):
         return True
     bad = (np.isnan(values) if allow_infinite else ~np.isfinite(values)).reshape(len(live), -1).any(axis=1)
     if (rows := np.flatnonzero(bad & live)).size:
@@ -146,7 +146,7 @@ class Rules:
     def may_be_done(self, outcome: Batch) -> bool:
         """A quick test that spares most steps the call of ``flags``."""
         for key in self._ends:  # noqa: SIM110  (a generator would double its cost)
-            if (values := outcome.array(key)) is None or np.count_nonzero(values):
+            if (values := outcome.array(key)) is None or values.tobytes().strip(b"\0"):
                 return True
         return False
 

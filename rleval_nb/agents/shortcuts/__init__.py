@@ -1,1 +1,1 @@
-"""Stock modules as NumPy functions."""
+"""Stock modules and policies reduced to the arithmetic that the action needs."""
