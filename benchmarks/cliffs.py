@@ -70,17 +70,57 @@ def _over_limit(task: Task, label: str, target: str = "", **options: Any) -> Fig
 def _transforms(found: Mapping[str, Callable[[], list[rl.Transform]]], *targets: str) -> Iterator[Figure]:
     for name, target in zip(ROUNDS, targets, strict=False):
         for label, extra in found.items():
-            yield _over_limit(Task(name, extra=extra), label and f" with {label}", f"<= {target}")
+            yield _over_limit(Task(name, extra=extra), f" with {label}", f"<= {target}")
 
 
-def _cartpole() -> Iterator[Figure]:
-    task = Task("CartPole-v1")
+def _by_hand(task: Task) -> Callable[[], float]:
+    """The same network in NumPy around the same envs, with no snapshot, no check and no record."""
+    envs = [gym.make(task.name, disable_env_checker=True) for _ in range(EPISODES)]
+    *hidden, last = [
+        (m.weight.detach().numpy().T, m.bias.detach().numpy()) for m in task.actor.modules() if isinstance(m, nn.Linear)
+    ]
+    space, norm = envs[0].action_space, task.training.transform[1]
+
+    def play() -> None:
+        loc, scale = (each["observation"].numpy() for each in (norm.loc, norm.scale))
+        observations, live = [env.reset(seed=seed)[0] for seed, env in enumerate(envs)], list(range(EPISODES))
+        while live:
+            x = (np.array(observations, np.float32) - loc) / scale
+            for weight, bias in hidden:
+                x = np.tanh(x.dot(weight) + bias)
+            x = x.dot(last[0]) + last[1]
+            actions = np.tanh(x[:, : space.shape[0]]) * space.high if space.shape else x.argmax(-1).tolist()
+            for row in list(live):
+                observations[row], _, terminated, truncated, _ = envs[row].step(actions[row])
+                if terminated or truncated:
+                    live.remove(row)
+
+    return partial(seconds, play)
+
+
+def _beside_a_bare_loop(task: Task, label: str, target: str, rounds: int) -> Iterator[Figure]:
     with ExitStack() as cleanup:
         evaluator = cleanup.enter_context(Evaluator(task.env, task.actor, train_env=task.training))
-        times = rounds_of(
-            {"limit": limit_of(task, cleanup), "ours": partial(seconds, evaluator.evaluate)}, task.actor, 99
-        )
-    yield Figure("CartPole's short episodes: time over the limit", median_ratio(times, "ours", "limit"), "<= 3")
+        measures = {
+            "limit": limit_of(task, cleanup),
+            "ours": partial(seconds, evaluator.evaluate),
+            "loop": _by_hand(task),
+        }
+        times = rounds_of(measures, task.actor, rounds)
+    yield Figure(f"{label}: time over the limit", median_ratio(times, "ours", "limit"), f"<= {target}")
+    yield Figure(f"{label}: the same for a bare NumPy loop", median_ratio(times, "loop", "limit"))
+
+
+def _stock() -> Iterator[Figure]:
+    yield from _beside_a_bare_loop(Task("Pendulum-v1"), "Pendulum", "1.3", 61)
+    yield from _beside_a_bare_loop(Task("HalfCheetah-v5"), "HalfCheetah", "1.15", 9)
+
+
+def _short_cartpole() -> Task:
+    """It always pushes left, so an episode has about ten steps."""
+    task = Task("CartPole-v1")
+    nn.init.constant_(list(task.actor.parameters())[-1][:1], 5.0)
+    return task
 
 
 def _policies() -> Iterator[Figure]:
@@ -156,7 +196,10 @@ def _vmas() -> Iterator[Figure]:
 
 def _native_batch() -> Iterator[Figure]:
     def make_env() -> rl.EnvBase:
-        return rl.TransformedEnv(rl.PendulumEnv(), rl.BatchSizeTransform(batch_size=[100], env_kwarg=False))
+        def on_reset(_: TensorDictBase, first: TensorDictBase) -> TensorDictBase:
+            return first.expand(100).clone()
+
+        return rl.TransformedEnv(rl.PendulumEnv(), rl.BatchSizeTransform(batch_size=[100], reset_func=on_reset))
 
     policy = TensorDictSequential(
         TensorDictModule(lambda angle, speed: torch.stack([angle, speed], -1), ["th", "thdot"], ["state"]),
@@ -232,12 +275,12 @@ def _metrics() -> Iterator[Figure]:
 
 
 ROWS: dict[str, Callable[[], Iterator[Figure]]] = {
-    "stock": partial(_transforms, {"": list}, "1.3", "1.15"),
+    "stock": _stock,
     "catframes": partial(_transforms, {"CatFrames": lambda: [rl.CatFrames(4, -1, OBSERVATION)]}, "2.5", "1.7"),
     "other_stock": partial(_transforms, STOCK, "2.5"),
     "own_transform": partial(_transforms, {"a transform of one's own": lambda: [Squash()]}, "5", "2.3"),
     "metrics_fn": _metrics,
-    "cartpole": _cartpole,
+    "cartpole": lambda: _beside_a_bare_loop(_short_cartpole(), "CartPole's short episodes", "3", 199),
     "policies": _policies,
     "wrappers": _wrappers,
     "parallel": _parallel,

@@ -79,6 +79,7 @@ class RealTransform:
         self._reads_previous = overrides(target, "_step")
         steps = bool(target.in_keys) or overrides(target, "_step", "_call")
         inverts = bool(target.in_keys_inv) or overrides(target, self._invert)
+        inverts &= type(target) is not rl.CatFrames or target.as_inverse  # which is for replay buffers
         self.operation = Operation(self._forward if steps else None, self._inverse if inverts else None)
         self._calls_per_step, self.label, self._is_whole = steps + inverts, stacks.label_of(target), False
         self._may_batch = is_stock(target) and not recorders.has_dump(target)

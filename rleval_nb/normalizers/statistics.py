@@ -30,7 +30,7 @@ class Statistics:
     addressed: bool = False  # for the normaliser at model_id, rather than for whichever has the same keys
     pooled: int = 1  # how many separate sets were merged into this one
 
-    @property
+    @cached_property
     def count(self) -> float | None:
         return kind_named(self.kind).count(self.raw) if self.raw else 0.0
 

@@ -18,6 +18,7 @@ from rleval_nb.records import Key, key_label, key_parts
 ACTION_SCORES = ("logits", "probs", "action_value")
 # What one step says of success. The highest of an episode is what the episode says.
 SILENT, UNMEASURED, FAILURE, SUCCESS = range(4)
+_MAX_DOT = 4096
 
 
 @dataclass
@@ -31,8 +32,8 @@ def _check_finite(values: np.ndarray, live: np.ndarray, key: Key, what: str, all
     """Raises for a live row. Returns whether the others are finite too."""
     if values.dtype.kind != "f":
         return True
-    # For the few values of a step, Python's sum beats NumPy's overhead.
-    if math.isfinite(sum(values.ravel().tolist()) if values.size <= 64 else np.add.reduce(values, None)):
+    flat = values.ravel()  # a dot product is the quickest sum, but a long one would spread over all cores
+    if math.isfinite(flat.dot(flat) if flat.size <= _MAX_DOT else flat.sum()):
         return True
     bad = (np.isnan(values) if allow_infinite else ~np.isfinite(values)).reshape(len(live), -1).any(axis=1)
     if (rows := np.flatnonzero(bad & live)).size:

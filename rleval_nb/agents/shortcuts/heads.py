@@ -34,12 +34,14 @@ def _without_repeats(values: np.ndarray) -> np.ndarray:
 def _squashed(options: Options) -> Head:
     low, high = _bound(options.get("low", -1.0)), _bound(options.get("high", 1.0))
     centre, radius = _without_repeats((high + low) / 2), _without_repeats((high - low) / 2)
+    is_shifted = centre.any() or centre.shape != radius.shape
     margins = {np.dtype(t): np.finfo(t).resolution * options.get("safe_tanh", True) for t in ("f2", "f4", "f8")}
     limits = {dtype: (np.array(margin - 1, dtype), np.array(1 - margin, dtype)) for dtype, margin in margins.items()}
 
     def squash(loc: np.ndarray) -> tuple[np.ndarray]:
         lowest, highest = limits[loc.dtype]
-        return (np.minimum(np.maximum(np.tanh(loc), lowest), highest) * radius + centre,)
+        action = np.minimum(np.maximum(np.tanh(loc), lowest), highest) * radius
+        return (action + centre if is_shifted else action,)
 
     return squash
 
