@@ -35,7 +35,7 @@ class _Column(NamedTuple):
 
 
 def _columns(base: GymWrapper, space: gym.Space[Any]) -> list[_Column]:
-    read = {"final", *info_readers.groups(base)}
+    read = info_readers.groups(base)
     specs = {key: spec for key, spec in base.observation_spec.items() if key not in read}
     spaces: dict[Any, object] = dict(space.spaces) if isinstance(space, gym.spaces.Dict) else {None: space}
     keys = {name: name if name in specs else "observation" for name in spaces}
@@ -76,6 +76,7 @@ class _Source(NamedTuple):
     decode: Callable[[np.ndarray], Actions]
     frames: int
     reads_infos: bool
+    blank_infos: dict[str, np.ndarray]
 
 
 def _source(env: object, start: np.ndarray | int) -> _Source:
@@ -92,7 +93,8 @@ def _source(env: object, start: np.ndarray | int) -> _Source:
     if not isinstance(getattr(stack.gym_env, f"{single}action_space"), SIMPLE_SPACES):
         raise Unsupported("the actions are not a Box or a Discrete")
     columns = _columns(base, getattr(stack.gym_env, f"{single}observation_space"))
-    return _Source(columns, _decoder(base.action_spec, start), base.wrapper_frame_skip, bool(readers))
+    decode = _decoder(base.action_spec, start)
+    return _Source(columns, decode, base.wrapper_frame_skip, bool(readers), info_readers.vector_blanks(base))
 
 
 class GymBatch(PipelineBatch):
@@ -116,6 +118,8 @@ class GymBatch(PipelineBatch):
             values = observations if name is None else observations[name]
             array = np.eye(one_hot, dtype=dtype)[np.array(values)] if one_hot else np.array(values, dtype)
             batch[key] = array if array.shape[1:] == shape else array.reshape(-1, *shape)
+        if self._source.blank_infos:
+            batch.update(info_readers.filled(self._source.blank_infos, self._raw_infos() or ()))
         if self._resets_really or any(terminated) or any(truncated):  # a real transform may write to one of them
             batch["terminated"], batch["truncated"] = column(terminated, bool), column(truncated, bool)
             batch["done"] = batch["terminated"] | batch["truncated"]

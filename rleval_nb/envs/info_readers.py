@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from torchrl.data import Unbounded
 from torchrl.envs import GymWrapper, default_info_dict_reader
+from torchrl.envs.libs.gym import terminal_obs_reader
 
 from rleval_nb.adapters.torch_internals import as_array
 from rleval_nb.envs import rowwise
@@ -14,13 +16,29 @@ from rleval_nb.envs.batch import ArrayBatch, Infos
 
 
 def of(base: GymWrapper) -> list[Any]:
-    """Without the one that only undoes a vector env's auto-resets."""
-    return [reader for reader in base.info_dict_reader or () if type(reader).__name__ != "terminal_obs_reader"]
+    """Without the one that TorchRL gives to each vector env."""
+    return [reader for reader in base.info_dict_reader or () if type(reader) is not terminal_obs_reader]
 
 
 def groups(base: GymWrapper) -> list[str]:
-    """The names at the root under which they write, as far as they declare them."""
-    return [name for reader in of(base) for name in getattr(reader, "info_spec", None) or ()]
+    """The names at the root under which all of them write, as far as they declare them."""
+    return [name for reader in base.info_dict_reader or () for name in getattr(reader, "info_spec", None) or ()]
+
+
+def vector_blanks(base: GymWrapper) -> dict[str, np.ndarray]:
+    """TorchRL makes entries of a vector env's info unasked. These are one row's, where its info lacks them."""
+    readers = [reader for reader in base.info_dict_reader or () if type(reader) is terminal_obs_reader]
+    specs = {key: spec for each in readers for key, spec in each.info_spec.items() if key != each.name}
+    if odd := [key for key, spec in specs.items() if not isinstance(spec, Unbounded) or spec.dtype is None]:
+        raise Unsupported(f"the vector env's info has '{odd[0]}', which is no array of numbers")
+    return {key: as_array(spec.zero())[0] for key, spec in specs.items()}
+
+
+def filled(blanks: Mapping[str, np.ndarray], infos: Infos) -> dict[str, np.ndarray]:
+    try:
+        return {key: np.array([info.get(key, zero) for info in infos], zero.dtype) for key, zero in blanks.items()}
+    except (TypeError, ValueError):
+        raise Unsupported("an entry of the info differs in shape or kind between episodes") from None
 
 
 def _stacked(reader: default_info_dict_reader, infos: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:

@@ -1,4 +1,4 @@
-"""Steps a simulator directly where only ``gym.make``'s own wrappers stand above it, which cost a tenth of a cheap step."""
+"""Steps a simulator directly where only ``gym.make``'s wrappers stand above it. They cost a tenth of a cheap step."""
 
 from collections.abc import Collection
 from typing import Any

@@ -3,6 +3,7 @@
 from functools import partial
 
 import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -11,6 +12,7 @@ from tensordict import TensorDict
 from torch import nn
 from torchrl import envs as rl
 from torchrl.data import Composite, Unbounded
+from torchrl.envs.gym_like import BaseInfoDictReader
 
 from rleval_nb import Evaluator
 from tests.helpers import Unknown, wrapped
@@ -73,11 +75,11 @@ class Drift(gym.Env):
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.place, self.left = self.np_random.uniform(-1, 1, 2).astype("f4"), self.np_random.integers(2, 10)
-        return self.place, {"left": float(self.left)}
+        return self.place, {"left": np.float32(self.left)}
 
     def step(self, action):
         self.place, self.left = (0.7 * self.place[::-1] + 0.3 * action.clip(-2, 2)).astype("f4"), self.left - 1
-        return self.place, float(self.place[0]), bool(self.left <= 0), False, {"left": float(self.left)}
+        return self.place, float(self.place[0]), bool(self.left <= 0), False, {"left": np.float32(self.left)}
 
 
 class TorchDrift(rl.EnvBase):
@@ -117,17 +119,25 @@ def single(**options):
     return rl.GymWrapper(Drift(), **options)
 
 
+def with_left(env):
+    """The info's entry joins the observation."""
+    return over(env, lambda: [rl.UnsqueezeTransform(-1, in_keys=["left"], out_keys=["more"]), joined("more")])
+
+
 def with_reader():
-    reader = rl.default_info_dict_reader(["left"], spec=[Unbounded((1,))])
-    return over(single().set_info_dict_reader(reader), lambda: [joined("left")])
+    reader = rl.default_info_dict_reader(["left"], spec=[Unbounded(())])
+    return with_left(single().set_info_dict_reader(reader))
+
+
+class OwnReader(BaseInfoDictReader):
+    info_spec = Composite(left=Unbounded(()))
+
+    def __call__(self, info, data):
+        return data.set("left", torch.tensor(info["left"] % 3))
 
 
 def with_own_reader():
-    def reader(info, data):
-        return data.set("left", torch.tensor([info["left"] % 3]))
-
-    reader.info_spec, reader.reset = {"left": Unbounded((1,))}, lambda: None
-    return over(single().set_info_dict_reader(reader), lambda: [joined("left")])
+    return with_left(single().set_info_dict_reader(OwnReader()))
 
 
 def vector(count, cls=gym.vector.SyncVectorEnv, **options):
@@ -177,10 +187,10 @@ def seeded_rollout(env, policy, seed):
         return env.rollout(CAP, policy, auto_reset=False, tensordict=env.reset(**{"seed": seed} if is_gym else {}))
 
 
-def assert_same_episodes(make_env, reference, paths=("fast", "fast env"), **options):
+def assert_same_episodes(make_env, make_reference, paths=("fast", "fast env"), **options):
     torch.manual_seed(0)
-    policy, batches = wrapped(nn.Linear(reference.observation_spec["observation"].shape[-1], 1)), []
-    expected = [seeded_rollout(reference, policy, seed) for seed in range(EPISODES)]
+    policy, batches = wrapped(nn.Linear(make_reference().observation_spec["observation"].shape[-1], 1)), []
+    expected = [seeded_rollout(make_reference(), policy, seed) for seed in range(EPISODES)]
     options |= {"num_trajectories": EPISODES, "max_steps": CAP, "metrics_fn": lambda batch: batches.append(batch) or {}}
     with Evaluator(make_env, policy, **options) as evaluator:
         results = evaluator.evaluate(), evaluator.evaluate()  # the first also tries the batched transforms
@@ -200,7 +210,7 @@ def test_stacks_inside_and_outside_a_container(route, names, split):
     (base, batched), inner, outer = ROUTES[route], pieces(names[:split]), pieces(names[split:])
     assert_same_episodes(
         lambda: over(batched(lambda: over(base(), inner)), outer),
-        over(over(base(), inner), outer),
+        lambda: over(over(base(), inner), outer),
         ["general"] if "env" in route.split() else ["fast", "fast env"],
         num_envs=3,
     )
@@ -210,7 +220,12 @@ def test_stacks_inside_and_outside_a_container(route, names, split):
 @settings(max_examples=4)
 @given(names=STACKS)
 def test_stacks_over_a_vector_env_or_worker_processes(route, names):
-    assert_same_episodes(lambda: over(VECTORS[route](), pieces(names)), over(single(), pieces(names)))
+    assert_same_episodes(lambda: over(VECTORS[route](), pieces(names)), lambda: over(single(), pieces(names)))
+
+
+@pytest.mark.parametrize("route", ["SyncVectorEnv", "SyncVectorEnv of one", "AsyncVectorEnv"])
+def test_a_vector_envs_info_is_among_its_entries(route):
+    assert_same_episodes(lambda: with_left(VECTORS[route]()), with_reader)
 
 
 @settings(max_examples=6)
@@ -220,7 +235,7 @@ def test_stacks_around_a_frame_skip(names, split):
         return over(pendulum(), lambda: [*pieces(names[:split])(), rl.FrameSkipTransform(2), *pieces(names[split:])()])
 
     names = [name for name in names if name not in ("count", "own end")]  # TorchRL's would skip past the end
-    assert_same_episodes(make_env, make_env())
+    assert_same_episodes(make_env, make_env)
 
 
 class Noisy(Unknown):
@@ -238,4 +253,4 @@ class Noisy(Unknown):
     ids=["own", "primer"],
 )
 def test_a_transform_that_draws_does_so_from_its_episodes_seed(transforms, batched):
-    assert_same_episodes(lambda: batched(lambda: over(single(), transforms)), over(single(), transforms))
+    assert_same_episodes(lambda: batched(lambda: over(single(), transforms)), lambda: over(single(), transforms))

@@ -1,4 +1,4 @@
-"""A stock Stable-Baselines3 policy's ``predict`` with the same arithmetic, and so the same bits, but without the rest."""
+"""The arithmetic of a stock Stable-Baselines3 policy's ``predict``, to the bit, without what surrounds it."""
 
 import copy
 from collections.abc import Callable
