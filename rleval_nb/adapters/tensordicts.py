@@ -1,11 +1,11 @@
-"""Builds tensordicts without their checks, which cost more than a small transform does."""
+"""Builds and reads tensordicts without their checks, which cost more than a small transform does."""
 
 from collections.abc import Callable, Mapping
 from functools import reduce
 from typing import Any, NoReturn
 
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, TensorDictBase
 from torch.utils._pytree import tree_leaves
 
 from rleval_nb.records import Key, key_parts
@@ -42,3 +42,24 @@ def tensordict_of(
     if is_flat or tuple not in map(type, tensors):
         return TensorDict._new_unsafe(tensors, shape, device, nested=False)
     return TensorDict._new_unsafe(nested(tensors), shape, device)
+
+
+def entry(data: TensorDictBase, key: Key) -> Any:
+    """``data.get(key, None)``."""
+    found: Any = data
+    for name in (key,) if type(key) is str else key:
+        if type(found) is not TensorDict or type(name) is not str:
+            return data.get(key, None)
+        if (found := found._tensordict.get(name)) is None:
+            break
+    return found
+
+
+def replace(data: TensorDictBase, key: Key, value: Any) -> None:
+    """``data.set(key, value)``. A tensor like the one that is there needs no checks."""
+    group, name = (data, key) if type(key) is str else (entry(data, key[:-1]), key[-1])
+    old = group._tensordict.get(name) if type(group) is TensorDict and not group._is_locked else None
+    if type(old) is type(value) is torch.Tensor and old.shape == value.shape and old.device == value.device:
+        group._tensordict[name] = value
+    else:
+        data.set(key, value)

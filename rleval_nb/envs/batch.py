@@ -9,7 +9,7 @@ import torch
 from tensordict import NonTensorStack, TensorDict, TensorDictBase, is_leaf_nontensor, is_non_tensor
 
 from rleval_nb.adapters.spaces import objects
-from rleval_nb.adapters.tensordicts import Omitted, tensordict_of
+from rleval_nb.adapters.tensordicts import Omitted, entry, replace, tensordict_of
 from rleval_nb.adapters.torch_internals import as_array
 from rleval_nb.records import Key
 
@@ -188,19 +188,19 @@ class TensorDictBatch:
         return self.data.keys(True, True)
 
     def get(self, key: Key) -> Any:
-        return self.data.get(key, None)
+        return entry(self.data, key)
 
     def put(self, key: Key, value: np.ndarray | torch.Tensor) -> None:
         if isinstance(value, np.ndarray):
             value = torch.from_numpy(value.reshape(*self.data.shape, *value.shape[1:]).copy())
         is_elsewhere = isinstance(value, torch.Tensor) and value.device != self._device
-        self.data.set(key, value.to(self._device) if is_elsewhere else value)
+        replace(self.data, key, value.to(self._device) if is_elsewhere else value)
 
     def array(self, key: Key) -> np.ndarray | None:
-        value = self.data.get(key, None)
-        if not isinstance(value, torch.Tensor):
+        if not isinstance(value := entry(self.data, key), torch.Tensor):
             return None
-        return as_array(value).reshape(self.data.shape.numel(), *value.shape[self.data.ndim :])
+        values, shape = as_array(value), self.data.batch_size
+        return values if len(shape) == 1 else values.reshape(shape.numel(), *values.shape[len(shape) :])
 
     def tensor(self, key: Key, device: torch.device = CPU) -> torch.Tensor:
         return self.data[key] if device == self._device else self.data[key].to(device)
