@@ -76,7 +76,7 @@ class _Source(NamedTuple):
     decode: Callable[[np.ndarray], Actions]
     frames: int
     reads_infos: bool
-    blank_infos: dict[str, np.ndarray]
+    blank_infos: info_readers.Blanks
 
 
 def _source(env: object, start: np.ndarray | int) -> _Source:
@@ -119,7 +119,7 @@ class GymBatch(PipelineBatch):
             array = np.eye(one_hot, dtype=dtype)[np.array(values)] if one_hot else np.array(values, dtype)
             batch[key] = array if array.shape[1:] == shape else array.reshape(-1, *shape)
         if self._source.blank_infos:
-            batch.update(info_readers.filled(self._source.blank_infos, self._raw_infos() or ()))
+            info_readers.copy(self._source.blank_infos, self._raw_infos() or (), batch)
         if self._resets_really or any(terminated) or any(truncated):  # a real transform may write to one of them
             batch["terminated"], batch["truncated"] = column(terminated, bool), column(truncated, bool)
             batch["done"] = batch["terminated"] | batch["truncated"]

@@ -47,12 +47,13 @@ class GymCopies(GymBatch):
 
     def _take_over(self, seats: Mapping[int, Seat], rows: int) -> None:
         self._rows.take_over({row: seat.stream for row, seat in seats.items()}, rows)
-        self._bases = {row: stacks.unwrap(seat.env).base for row, seat in seats.items() if self._source.reads_infos}
+        if self._source.reads_infos:
+            self._readers = info_readers.Readers({row: stacks.unwrap(seat.env).base for row, seat in seats.items()})
 
     def _simulate(self, acted: ArrayBatch, live: np.ndarray) -> ArrayBatch:
         outcome = super()._simulate(acted, live)
         if self._source.reads_infos:
-            info_readers.run(self._bases, self._rows.infos, outcome, live.nonzero()[0].tolist())
+            self._readers.run(self._rows.infos, outcome, live.nonzero()[0].tolist())
         return outcome
 
     def holder(self, row: int) -> tuple[object, int]:

@@ -1,11 +1,11 @@
-"""Runs a GymWrapper's info_dict_readers on a batch: the stock one once, and any other for each row."""
+"""Puts what a GymWrapper's info_dict_readers read into a batch. The user's own run for each row."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torchrl.data import Unbounded
+from torchrl.data import Composite, NonTensor
 from torchrl.envs import GymWrapper, default_info_dict_reader
 from torchrl.envs.libs.gym import terminal_obs_reader
 
@@ -13,6 +13,8 @@ from rleval_nb.adapters.torch_internals import as_array
 from rleval_nb.envs import rowwise
 from rleval_nb.envs.base import Unsupported
 from rleval_nb.envs.batch import ArrayBatch, Infos
+
+Blanks = dict[str, np.ndarray]  # what a row gets whose info lacks the entry
 
 
 def of(base: GymWrapper) -> list[Any]:
@@ -25,47 +27,52 @@ def groups(base: GymWrapper) -> list[str]:
     return [name for reader in base.info_dict_reader or () for name in getattr(reader, "info_spec", None) or ()]
 
 
-def vector_blanks(base: GymWrapper) -> dict[str, np.ndarray]:
-    """TorchRL makes entries of a vector env's info unasked. These are one row's, where its info lacks them."""
-    readers = [reader for reader in base.info_dict_reader or () if type(reader) is terminal_obs_reader]
-    specs = {key: spec for each in readers for key, spec in each.info_spec.items() if key != each.name}
-    if odd := [key for key, spec in specs.items() if not isinstance(spec, Unbounded) or spec.dtype is None]:
-        raise Unsupported(f"the vector env's info has '{odd[0]}', which is no array of numbers")
-    return {key: as_array(spec.zero())[0] for key, spec in specs.items()}
+def _blanks(reader: Any) -> Blanks | None:
+    """If it is a stock reader of arrays, which only copies them."""
+    if type(reader) not in (default_info_dict_reader, terminal_obs_reader):
+        return None
+    if reader.keys is None or reader.info_spec is None:
+        return None
+    specs = {key: reader.info_spec.get(key, None) for key in reader.keys}
+    if any(spec is None or isinstance(spec, Composite | NonTensor) for spec in specs.values()):
+        return None
+    return {key: as_array(spec.zero()) for key, spec in specs.items()}
 
 
-def filled(blanks: Mapping[str, np.ndarray], infos: Infos) -> dict[str, np.ndarray]:
-    try:
-        return {key: np.array([info.get(key, zero) for info in infos], zero.dtype) for key, zero in blanks.items()}
-    except (TypeError, ValueError):
-        raise Unsupported("an entry of the info differs in shape or kind between episodes") from None
+def vector_blanks(base: GymWrapper) -> Blanks:
+    """TorchRL makes entries of a vector env's info unasked."""
+    found = [_blanks(reader) for reader in base.info_dict_reader or () if type(reader) is terminal_obs_reader]
+    if None in found:
+        raise Unsupported("the vector env's info has entries that are not arrays of numbers")
+    return {key: zeros[0] for blanks in filter(None, found) for key, zeros in blanks.items()}
 
 
-def _stacked(reader: default_info_dict_reader, infos: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:
-    """As a vector env would give them."""
-    found: dict[str, np.ndarray] = {}
-    for key in (key for key in reader.keys if key in reader.info_spec):
-        zero = None if all(key in info for info in infos) else as_array(reader.info_spec[key].zero())
+def copy(blanks: Blanks, infos: Infos, batch: ArrayBatch) -> None:
+    for key, blank in blanks.items():
         try:
-            found[key] = np.stack([info.get(key, zero) for info in infos])
+            batch[key] = np.array([info.get(key, blank) for info in infos])
         except ValueError:
             raise Unsupported(f"the info's '{key}' differs in shape between episodes") from None
-    return found
+        if batch[key].dtype.kind not in "biuf":
+            raise Unsupported(f"the info's '{key}' is not always a number")
 
 
-def _read(reader: Any, info: Mapping[str, object], data: Any) -> Any:
-    return data if (output := reader(info, data)) is None else output
+class Readers:
+    """Those of one round's single envs, which are by row."""
 
+    def __init__(self, bases: Mapping[int, GymWrapper]) -> None:
+        first = next(iter(bases.values()))
+        self._bases, self._device, self._blanks = bases, first.device, list(map(_blanks, first.info_dict_reader))
 
-def run(bases: Mapping[int, GymWrapper], infos: Infos, outcome: ArrayBatch, rows: Sequence[int]) -> None:
-    """``rows`` are the live ones."""
-    first, live = bases[rows[0]], set(rows)
-    for index, reader in enumerate(first.info_dict_reader):
-        if type(reader) is default_info_dict_reader and reader.keys is not None and reader.info_spec is not None:
-            stacked = _stacked(reader, [infos[row if row in live else rows[0]] for row in range(len(infos))])
-            whole = rowwise.Whole(outcome, first.device)
-            whole.take_back(reader(stacked, whole.data))
-        else:
-            given = rowwise.Rows(outcome, rows, torch.Size(), first.device)
-            pairs = zip(rows, given.data, strict=True)
-            given.take_back([_read(bases[row].info_dict_reader[index], infos[row], data) for row, data in pairs])
+    def _read(self, index: int, row: int, info: Mapping[str, object], data: Any) -> Any:
+        return data if (output := self._bases[row].info_dict_reader[index](info, data)) is None else output
+
+    def run(self, infos: Infos, outcome: ArrayBatch, rows: Sequence[int]) -> None:
+        """``rows`` are the live ones."""
+        for index, blanks in enumerate(self._blanks):
+            if blanks is not None:
+                copy(blanks, infos, outcome)
+            else:
+                given = rowwise.Rows(outcome, rows, torch.Size(), self._device)
+                pairs = zip(rows, given.data, strict=True)
+                given.take_back([self._read(index, row, infos[row], data) for row, data in pairs])
