@@ -19,18 +19,22 @@ PARTS = {
 ROWS = {name: row for rows in PARTS.values() for name, row in rows.items()}
 
 
-def main() -> None:
+def _quieten() -> None:
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    logging.getLogger("torchrl").setLevel(logging.ERROR)
+
+
+def main(arguments: list[str] | None = None) -> None:
     listing = "\n".join(f"{part}: {', '.join(rows)}" for part, rows in PARTS.items())
     parser = argparse.ArgumentParser(
         "python -m benchmarks", epilog=listing, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("names", nargs="*", help="parts or rows, as listed below. The default is all")
-    names = [name.lower() for name in parser.parse_args().names] or PARTS
+    names = [name.lower() for name in parser.parse_args(arguments).names] or PARTS
     if unknown := [name for name in names if name not in PARTS | ROWS]:
         parser.error(f"there is no row '{unknown[0]}'. The parts and their rows are\n{listing}")
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
-    logging.getLogger("torchrl").setLevel(logging.ERROR)
+    _quieten()
     print("| Figure | Measured | Target | |\n| --- | --- | --- | --- |")
     for row in (row for name in names for row in PARTS.get(name, [name])):
         torch.manual_seed(0)

@@ -145,6 +145,9 @@ def _wrappers() -> Iterator[Figure]:
     skipping = Task("Pendulum-v1", extra=lambda: [rl.FrameSkipTransform(2)], frames=2)
     yield _over_limit(skipping, " with FrameSkipTransform(2)")
     yield _over_limit(Task("HalfCheetah-v5", base=_with_reader), " with an info reader")
+    vector = Task("HalfCheetah-v5")
+    vector.base = lambda _: rl.GymWrapper(vector.vector(EPISODES))
+    yield _over_limit(vector, " in a SyncVectorEnv")
 
 
 def _parallel() -> Iterator[Figure]:
@@ -172,7 +175,9 @@ def _batch_of_one() -> Iterator[Figure]:
         yield Figure(f"A {key} of one, over the unbatched env", median_ratio(times, key, "unbatched"), "<= 1.1")
 
 
-def _over_rollout(label: str, make_env: Callable[[], rl.EnvBase], policy: nn.Module, steps: int) -> Figure:
+def _over_rollout(
+    label: str, make_env: Callable[[], rl.EnvBase], policy: nn.Module, steps: int, target: str = ""
+) -> Figure:
     env = make_env()
 
     def rollout() -> None:
@@ -183,7 +188,7 @@ def _over_rollout(label: str, make_env: Callable[[], rl.EnvBase], policy: nn.Mod
         times = rounds_of(
             {"ours": partial(seconds, evaluator.evaluate), "theirs": partial(seconds, rollout)}, policy, 15
         )
-    return Figure(f"{label}, over TorchRL's rollout", median_ratio(times, "ours", "theirs"), "<= 1.0")
+    return Figure(f"{label}, over TorchRL's rollout", median_ratio(times, "ours", "theirs"), target)
 
 
 def _vmas() -> Iterator[Figure]:
@@ -191,7 +196,7 @@ def _vmas() -> Iterator[Figure]:
     size = make_env().observation_spec["agents", "observation"].shape[-1]
     network = MLP(size, 2, num_cells=[64, 64], activate_last_layer=True)
     policy = TensorDictModule(network, [("agents", "observation")], [("agents", "action")])
-    yield _over_rollout("VMAS with 100 envs", make_env, policy, 100)
+    yield _over_rollout("VMAS with 100 envs", make_env, policy, 100, "<= 1.0")
 
 
 def _native_batch() -> Iterator[Figure]:

@@ -58,9 +58,7 @@ def _compare(task: Task, label: str, rounds: int, slow_rounds: int, has_targets:
         batched = {"episode_sampling": "per_env"}  # its faster and unbiased way for batched envs
         slow = {
             "general": lambda: seconds(general.evaluate),
-            "one env": _torchrl(
-                task.general_env(frozen=True), task.actor, cap, cleanup, **({} if has_targets else batched)
-            ),
+            "one env": _torchrl(task.env(frozen=True), task.actor, cap, cleanup, **({} if has_targets else batched)),
             "SerialEnv": _torchrl(task.env(serial, True), task.actor, cap, cleanup, **batched),
             "SyncVectorEnv": _torchrl(
                 task.env(GymWrapper(task.vector(EPISODES)), True), task.actor, cap, cleanup, **batched

@@ -73,8 +73,8 @@ class Task:
             auto_unwrap=False,
         )
 
-    def general_env(self, frozen: bool = False) -> TransformedEnv:
-        return self.env(frozen=frozen).append_transform(Opaque())
+    def general_env(self) -> TransformedEnv:
+        return self.env().append_transform(Opaque())
 
     def vector(self, count: int) -> gym.vector.SyncVectorEnv:
         make_env = partial(gym.make, self.name, disable_env_checker=True)

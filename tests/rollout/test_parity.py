@@ -172,7 +172,7 @@ def test_sampling_draws_the_same_actions_on_both_paths(evaluator_for, kind):
 
 def test_sampling_in_bfloat16_draws_what_torchrl_draws(evaluate):
     policy, options = normal_actor(IndependentNormal, Narrow()), {"exploration_type": "random"}
-    whole = evaluate(Countdown, policy, metrics_fn=lambda _: {}, **options)  # this runs TorchRL's own sampler
+    whole = evaluate(lambda: on_path("general"), policy, **options)  # this runs TorchRL's own sampler
     assert evaluate(Countdown, policy, **options).returns.tolist() == whole.returns.tolist()
 
 

@@ -150,6 +150,32 @@ def test_findings_show_once_with_their_steps_and_a_failed_replay_is_no_failure(n
     assert book.run(3) == "0"
 
 
+SLOW = """
+    import time
+    from rleval_nb import Evaluator
+    from tests.helpers import *
+
+    class DetectObjects(Unknown):
+        def _step(self, tensordict, next_tensordict):
+            time.sleep(0.5)
+            return next_tensordict
+
+    evaluator = Evaluator(lambda: transformed(DetectObjects()), linear(), num_trajectories=2)
+    evaluator.evaluate(step=100), evaluator.evaluate(step=200)
+    evaluator
+"""
+
+
+def test_the_cost_names_the_part_that_takes_most_of_the_time(notebook):
+    book = notebook(SLOW)
+    book.run(0)
+    cost = book.dashboard(0).locator(".rl-tile").filter(has_text="Cost per evaluation")
+    expect(cost).to_contain_text(re.compile(r"fast env path, thread.*\d+% in the transform DetectObjects"))
+    screenshot(book.dashboard(0), "cost")
+    book.use_theme("dark")
+    screenshot(book.dashboard(0), "cost-dark")
+
+
 def test_themes_and_widths(notebook):
     book = notebook(RICH)
     book.run(0)
