@@ -42,14 +42,14 @@ def is_library_module(value: object) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _instructions(code: types.CodeType) -> list[tuple[str, Any]]:
+def instructions(code: types.CodeType) -> list[tuple[str, Any]]:
     return [(each.opname, each.argval) for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
 
 
 def _globals_used(code: types.CodeType, namespace: dict[str, object]) -> Iterator[object]:
     """The globals that the code loads, following attributes of modules as in ``np.random.rand``."""
     value: object = _MISSING
-    for operation, name in _instructions(code):
+    for operation, name in instructions(code):
         if operation in ("LOAD_ATTR", "LOAD_METHOD") and isinstance(value, types.ModuleType):
             value = vars(value).get(name, _MISSING)
         else:

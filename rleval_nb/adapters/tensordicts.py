@@ -1,6 +1,6 @@
 """Builds and reads tensordicts without their checks, which cost more than a small transform does."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import reduce
 from typing import Any, NoReturn
 
@@ -25,6 +25,21 @@ class Omitted(torch.Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
         next(each for each in tree_leaves((args, kwargs)) if type(each) is Omitted).on_use()
+
+
+class _Watched(dict[str, Any]):
+    """A tensordict's entries. Asking for an omitted one is a use: ``torch.tensor(it)``, say, would go unseen."""
+
+    def __getitem__(self, name: str) -> Any:
+        return value.on_use() if type(value := dict.__getitem__(self, name)) is Omitted else value
+
+
+def watching(data: TensorDict, stand_ins: Iterable[Key]) -> TensorDict:
+    for key in stand_ins:
+        group = data if type(key) is str else entry(data, key[:-1])
+        if type(group._tensordict) is not _Watched:
+            group._tensordict = _Watched(group._tensordict)
+    return data
 
 
 def nested(entries: Mapping[Key, object]) -> dict[str, Any]:

@@ -29,6 +29,7 @@ Keys = tuple[Key, ...]
 Part = tuple[Callable[[ArrayBatch], None], str | None]
 _Omission = tuple[td.TensorDictModuleBase, set[Key]]  # a module, and those of its outputs that are left out
 
+_IGNORED = "_"  # among a module's out_keys
 _SEQUENCES = (
     *(td.TensorDictSequential, td.ProbabilisticTensorDictSequential),
     *(rl.SafeSequential, rl.SafeProbabilisticTensorDictSequential, rl.ProbabilisticActor, rl.QValueActor),
@@ -83,7 +84,8 @@ class NumPyTensorDictAgent(TensorDictAgent):
         if isinstance(output, Mapping | TensorDictBase) and all(key in output for key in writes):
             output = tuple(output[key] for key in writes)
         for key, value in zip(writes, output if isinstance(output, tuple) else (output,), strict=True):
-            batch[key] = torch.as_tensor(value) if isinstance(value, np.ndarray) else value
+            if key != _IGNORED:
+                batch[key] = torch.as_tensor(value) if isinstance(value, np.ndarray) else value
 
     def _short(self, module: td.TensorDictModuleBase, found: Shortcut, batch: ArrayBatch) -> None:
         # NumPy lacks bfloat16, and draws of another dtype would be other numbers.
@@ -94,6 +96,7 @@ class NumPyTensorDictAgent(TensorDictAgent):
         except KeyError as error:
             raise KeyError(f"The policy reads {error}, and the env gives {list(batch)}. Check its in_keys.") from None
         batch.update(zip(found.writes, found.function(*inputs), strict=True))
+        batch.pop(_IGNORED, None)
 
     def _in_torch(self, module: td.TensorDictModuleBase) -> Part:
         is_wrapper = is_simple_wrapper(module) and torch_internals.is_plain(module)
@@ -124,7 +127,7 @@ class NumPyTensorDictAgent(TensorDictAgent):
         members, parts, omitted = _members(self.policy), list[Part](), list[_Omission]()
         later: set[Key] = set()  # what the members after this one write
         for module in reversed(members):
-            reads, writes = set(keys_of(module.in_keys)), set(keys_of(module.out_keys))
+            reads, writes = set(keys_of(module.in_keys)), set(keys_of(module.out_keys)) - {_IGNORED}
             found = shortcut(module, self._exploration_type, needed, available)
             if self.context.keeps_steps and found and not _can_wait(found, reads, later):
                 needed |= writes

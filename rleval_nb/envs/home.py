@@ -13,6 +13,8 @@ from torchrl.data.utils import CloudpickleWrapper
 from torchrl.envs import EnvBase, EnvCreator, ParallelEnv, SerialEnv
 
 from rleval_nb.adapters import references, stacks
+from rleval_nb.adapters.containment import is_contained
+from rleval_nb.adapters.fingerprints import GENERATORS
 from rleval_nb.adapters.references import is_library
 from rleval_nb.envs import recorders
 from rleval_nb.envs.batch import CPU
@@ -20,7 +22,7 @@ from rleval_nb.envs.batch import CPU
 # A simulator with larger observations is slow enough to gain from the workers' cores. Timing it instead would make the
 # route, and so the rounding, differ from run to run.
 _MAX_FEATURES = 64
-_MUTABLE = (list, dict, set, deque, np.ndarray, np.random.Generator, torch.Tensor, torch.Generator, torch.nn.Module)
+_MUTABLE = (list, dict, set, deque, np.ndarray, torch.Tensor, torch.nn.Module, *GENERATORS)
 
 
 def _is_small_and_stock(worker: EnvBase) -> bool:
@@ -50,8 +52,8 @@ def _share_nothing(first: EnvBase, second: EnvBase) -> bool:
     )
 
 
-def _draws_globally(reached: list[object]) -> bool:
-    return any(map(references.global_generator, reached))
+def _draws_globally(factory: object) -> bool:
+    return any(map(references.global_generator, references.reachable(_code_of(factory))))
 
 
 def _code_of(factory: Any) -> object:
@@ -60,21 +62,21 @@ def _code_of(factory: Any) -> object:
     return factory
 
 
-def _built(parallel: ParallelEnv, is_training_env: Callable[[object], bool]) -> list[EnvBase] | None:
+def _built(parallel: ParallelEnv, is_users: Callable[[object], bool]) -> list[EnvBase] | None:
     """The workers' envs, if each is the same here as in a process of its own. One more shows what they would share."""
     recipes = list(zip(parallel.create_env_fn, parallel.create_env_kwargs, strict=True))
-    if any(_draws_globally(references.reachable(_code_of(factory))) for factory in set(parallel.create_env_fn)):
+    if any(map(_draws_globally, set(parallel.create_env_fn))):
         return None
     workers: list[EnvBase] = []
     with ExitStack() as closing:
         for factory, options in recipes + recipes[: len(recipes) == 1]:
             worker = factory(**options)
-            if is_training_env(worker) or not all(_share_nothing(worker, other) for other in workers[-1:]):
+            if is_users(worker) or not all(_share_nothing(worker, other) for other in workers[-1:]):
                 closing.pop_all()  # what is shared is not ours to close
                 return None
             closing.callback(stacks.close, worker)
             workers.append(worker)
-            if not _is_small_and_stock(worker) or _draws_globally(_reached(worker)):
+            if not (_is_small_and_stock(worker) and is_contained(_reached(worker))):
                 return None
         closing.pop_all()
     for spare in workers[len(recipes) :]:
@@ -82,12 +84,15 @@ def _built(parallel: ParallelEnv, is_training_env: Callable[[object], bool]) -> 
     return workers[: len(recipes)]
 
 
-def workers_at_home(env: Any, is_training_env: Callable[[object], bool]) -> Any:
-    """The env, perhaps with a SerialEnv in place of a ParallelEnv. One that has started may have been changed there."""
+def workers_at_home(env: Any, is_users: Callable[[object], bool]) -> Any:
+    """The env, perhaps with a SerialEnv in place of a ParallelEnv. One that has started may have been changed there.
+
+    ``is_users`` tells an env that the factory has not built just now, and which has to stay as it is.
+    """
     parallel = stacks.unwrap(env).core
     if type(parallel) is not ParallelEnv or not parallel.is_closed or parallel.device not in (None, CPU):
         return env
-    if (workers := _built(parallel, is_training_env)) is None:
+    if is_users(env) or (workers := _built(parallel, is_users)) is None:
         return env
     options = {"create_env_kwargs": parallel.create_env_kwargs, "use_buffers": parallel._use_buffers}
     serial = SerialEnv(len(workers), parallel.create_env_fn, device=parallel.device, **options)

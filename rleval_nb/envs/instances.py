@@ -44,7 +44,8 @@ class Instances:
         self.metered: Sequence[Key] | None = None  # the rewards to keep accounts of
         self.obstacle: str | None = None  # what playing has shown to need the real env, with its real transforms
         self.seconds = defaultdict[str, float](float)  # by the part that took them, in this evaluation
-        self._may_join = True  # batches of one
+        self.may_join = True  # batches of one
+        self.may_step_rows_together = True  # on one env, if that says that it keeps no state
         self.wants_gymnasium = False  # whether the agent takes observations as Gymnasium gives them
         self.vec_wrappers: Recipe = ()  # training's
         self._lent: object = None  # the user's own env, which the first stands for
@@ -62,6 +63,9 @@ class Instances:
         self.built_vmas = False
         self._claim: threading.Semaphore | None = None
 
+    def _is_users(self, env: object) -> bool:
+        return self._sharing is not None and (self._sharing.is_training_env(env) or self._sharing.loans.knows(env))
+
     def _build(self) -> Any:
         if isinstance(self._source, str | gym.envs.registration.EnvSpec):
             return gym.make(self._source, disable_env_checker=True)
@@ -69,9 +73,7 @@ class Instances:
         seeds = self.draws.guarding_seeds() if self._guards_seeds else nullcontext()
         with self.draws.using(Stream(0)), self.logs.guarding(), sb3.sparing_generators(), seeds:
             try:
-                env = workers_at_home(
-                    self._source(), self._sharing.is_training_env if self._sharing else lambda _: False
-                )
+                env = workers_at_home(self._source(), self._is_users)
                 if self._envs and isinstance(env, EnvBase):
                     stacks.start_workers(stacks.unwrap(env))
             except gym.error.UnregisteredEnv as error:
@@ -92,7 +94,7 @@ class Instances:
         except Exception:
             if not is_optional:
                 raise
-        self._may_join = False  # a factory of a batch need not bear a second call
+        self.may_join = False  # a factory of a batch need not bear a second call
         raise Rerouted(rebuilds=True)
 
     def _add_one(self) -> bool:
@@ -168,6 +170,15 @@ class Instances:
         return bool(self._sharing and self._lent is not None and self._sharing.loans.sign_of_use(self._lent))
 
     @property
+    def built(self) -> Sequence[Any]:
+        return self._envs
+
+    @property
+    def has_joined(self) -> bool:
+        """Whether several batches of one stand for the factory's one."""
+        return len(self._envs) > 1 and stacks.batch_rows(self._envs[0]) is not None
+
+    @property
     def first(self) -> Any:
         return self.take(1, frozen=False)[0]
 
@@ -205,7 +216,7 @@ class Instances:
         dumps = any(
             recorders.has_dump(each.target) for stack in stacks.local_stacks(self.first) for each in stack.layers
         )
-        return self._may_join and not self.is_borrowed and not dumps and (len(self._envs) > 1 or self._add())
+        return self.may_join and not self.is_borrowed and not dumps and (len(self._envs) > 1 or self._add())
 
     def as_torchrl(self, env: object) -> EnvBase:
         """The env itself, or a TorchRL view of a Gymnasium env, with float32 observations."""

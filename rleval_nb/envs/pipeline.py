@@ -72,9 +72,11 @@ class Pipeline:
 
     def _tap(self, key: Key, previous: ArrayBatch | None, outcome: ArrayBatch) -> None:
         if previous is not None:
-            values, wide = outcome[key], self._wide
-            is_unchanged = wide is not None and wide.astype(np.float32).tobytes() == values.tobytes()
-            self.tapped[key] = wide if wide is not None and is_unchanged else values.reshape(len(values), -1).copy()
+            values, wide = outcome[key].reshape(len(self._live), -1), self._wide
+            if wide is None or wide.shape != values.shape:
+                self.tapped[key] = values.copy()
+            else:  # row by row, or an episode's bits would depend on the others
+                self.tapped[key] = np.where(wide.astype(np.float32) == values, wide, values)
 
     def _skip(self, frames: int, beneath: _Program, previous: ArrayBatch | None, outcome: ArrayBatch) -> None:
         """Unlike TorchRL's own, it stops at an episode's end."""

@@ -45,6 +45,7 @@ class PipelineBatch(EnvBatch):
         self.instances, self.specs, self._plan = instances, Specs.of(view), plans.Plan(view)
         self.joins_batches = not self._plan.stack.is_remote
         self._resets_really = self._reads_real_infos = False
+        self._compared = 1  # envs, with the first
         if self._plan.real:
             self._let_torchrl_reset()
         self._rewards = [key for key in self.specs.rewards if key not in view.state_keys]  # not a RewardSum's
@@ -121,6 +122,9 @@ class PipelineBatch(EnvBatch):
         self._rows_count, self._reads_real_infos, self._is_stepped_really = len(live), self._resets_really, False
         try:
             batch = self._reset_really(seeds, live) if self._resets_really else self._reset_raw(seeds, live)
+            for env in self.instances.built[self._compared :]:
+                plans.check_alike(self.instances.first, env)
+            self._compared = len(self.instances.built)
         except Unsupported as reason:
             self._give_up(reason)
         frozen = self.instances.frozen

@@ -16,9 +16,10 @@ from rleval_nb.envs.base import Unsupported
 from rleval_nb.envs.batch import CPU, ArrayBatch
 from rleval_nb.envs.layout import describe
 from rleval_nb.envs.pipeline import Stage
-from rleval_nb.envs.real_transforms import RealTransform, Round, is_stock, overrides
+from rleval_nb.envs.real_transforms import RealTransform, Round, are_set_alike, is_stock, overrides
 from rleval_nb.envs.transforms import Operation
 from rleval_nb.normalizers.freezing import Frozen
+from rleval_nb.normalizers.registry import kind_of
 from rleval_nb.records import Key, key_label
 
 T = TypeVar("T")
@@ -80,6 +81,19 @@ def _form(worker: rl.EnvBase) -> object:
     stack = stacks.unwrap(worker)
     ids = [layer.model_id for layer in stack.layers]
     return describe(worker).description, ids, worker.device, getattr(stack.base, "frame_skip", 1)
+
+
+def _shortcut_layers(env: object) -> list[rl.Transform]:
+    """Without the normalisers, which all get the same statistics."""
+    targets = (layer.target for stack in stacks.local_stacks(env) for layer in stack.layers)
+    return [each for each in targets if transforms.has_shortcut(each) and not kind_of(each)]
+
+
+def check_alike(first: object, other: object) -> None:
+    """Raises Unsupported unless the first env's shortcuts can stand for the other's."""
+    ours, theirs = _shortcut_layers(first), _shortcut_layers(other)
+    if len(ours) != len(theirs) or not all(map(are_set_alike, ours, theirs)):
+        raise Unsupported("the factory's envs differ in their transforms")
 
 
 def _attempt(env: object, function: Callable[..., T], arguments: Sequence[object], is_wanted: bool) -> object:

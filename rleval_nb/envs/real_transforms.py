@@ -4,7 +4,7 @@ A stock transform gets a twin, which has to give what the rows' own give. The us
 """
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,6 +65,15 @@ def _is_same(a: Any, b: Any) -> bool:
     return torch.equal(a, b) if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor) else bool(a == b)
 
 
+def are_set_alike(a: rl.Transform, b: rl.Transform, state: Collection[str] = ()) -> bool:
+    """In the plain attributes that both have, other than ``state``."""
+    ours, theirs = _values(a), _values(b)
+    settings = (name for name in ours.keys() - state if isinstance(ours[name], _SETTINGS))
+    return type(a) is type(b) and all(
+        theirs.get(name) is None or _is_same(ours[name], theirs[name]) for name in settings
+    )
+
+
 def _step(transform: rl.Transform, previous: TensorDictBase | None, outcome: TensorDictBase) -> TensorDictBase:
     return transform._step(previous, outcome)
 
@@ -112,8 +121,6 @@ class RealTransform:
                 self._state.add(name)
         self._on_trial = sorted(self._own) if rows not in self._tried else []
         self._calls, self._scratch = 0, Stream(0)
-        if len(self._own) > 1:
-            self._tried.add(rows)
         try:
             self._twin = self._twin_of(first, rows)
         except (RuntimeError, KeyError):  # their state differs in form
@@ -128,9 +135,8 @@ class RealTransform:
         for name in self._state:
             parts = [found.get(row, own)[name] for row in range(rows)]
             setattr(twin, name, (torch.cat if self._shape else torch.stack)(parts, axis))
-        settings = [name for name in own.keys() - self._state if self._on_trial and isinstance(own[name], _SETTINGS)]
-        pairs = ((own[name], each.get(name)) for name in settings for each in found.values())
-        return twin if all(b is None or _is_same(a, b) for a, b in pairs) else None
+        compared = self._own.values() if self._on_trial else ()
+        return twin if all(are_set_alike(first, each, self._state) for each in compared) else None
 
     def keep_in_step(self) -> None:
         """Something has stepped the real env, through the rows' own, whose state is behind the twin's."""
@@ -181,6 +187,7 @@ class RealTransform:
             self._calls += 1
             if self._calls >= _THOROUGH_CALLS * self._calls_per_step:
                 del self._on_trial[1:-1]
+                self._tried.update([len(self._round.live)] if len(rows) > 1 else [])
 
     def _run(self, call: Call, previous: ArrayBatch | None, batch: ArrayBatch) -> None:
         shared, start = self._round, time.perf_counter()

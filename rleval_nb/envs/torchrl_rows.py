@@ -10,13 +10,12 @@ from torchrl.envs import EnvBase, SerialEnv
 
 from rleval_nb.adapters import stacks
 from rleval_nb.adapters.isolation import Stream
-from rleval_nb.envs import rowwise
+from rleval_nb.envs import own_state, rowwise
 from rleval_nb.envs.base import Unsupported
 from rleval_nb.envs.batch import CPU, ArrayBatch
 from rleval_nb.envs.instances import Instances
 from rleval_nb.envs.parity import agree
 from rleval_nb.envs.pipeline_base import PipelineBatch, Seat
-from rleval_nb.errors import Rerouted
 
 _TRIAL_STEPS = 3
 _PUBLIC = ("step", "step_mdp", "_step_proc_data")
@@ -45,13 +44,15 @@ class TorchRLRows(PipelineBatch):
 
     def __init__(self, instances: Instances) -> None:
         super().__init__(instances)
-        self._steps_whole, self._trials = self._plan.on_first(_is_stateless), 0
+        self._steps_whole, self._trials = self._plan.on_first(_is_stateless) and instances.may_step_rows_together, 0
         self._let_torchrl_reset()
 
     def _take_over(self, seats: Mapping[int, Seat], rows: int) -> None:
         self._seats, self._bases = seats, {row: stacks.unwrap(seat.env).base for row, seat in seats.items()}
         self._first = next(iter(self._bases.values()))
-        self._done_spec = self._first.full_done_spec
+        self._done_spec, self._state = self._first.full_done_spec, own_state.of(self._first)
+        if self._steps_whole and any(own_state.of(base) != self._state for base in self._bases.values()):
+            own_state.step_apart(self.instances)
 
     def _step_base(self, base: EnvBase, data: TensorDictBase) -> Any:
         return base._complete_done(self._done_spec, base._step(data))
@@ -81,8 +82,9 @@ class TorchRLRows(PipelineBatch):
         real = self._by_row(acted.clone(), rows) if self._trials < _TRIAL_STEPS else None
         self._trials += len(rows) > 1
         if (outcome := self._at_once(acted)) is None or (real is not None and not agree(outcome, real, rows)):
-            self._steps_whole = False
-            raise Rerouted
+            own_state.step_apart(self.instances)
+        if own_state.of(self._first) != self._state:
+            own_state.step_apart(self.instances)
         return outcome
 
     def holder(self, row: int) -> tuple[object, int]:

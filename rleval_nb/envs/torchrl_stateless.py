@@ -7,7 +7,7 @@ from tensordict import TensorDictBase
 from torchrl.envs import CatTensors, ClipTransform, EnvBase, RenameTransform
 
 from rleval_nb.adapters import stacks
-from rleval_nb.envs import plans, seeding
+from rleval_nb.envs import own_state, plans, seeding
 from rleval_nb.envs.base import Unsupported
 from rleval_nb.envs.batch import Infos
 from rleval_nb.envs.instances import Instances
@@ -24,6 +24,9 @@ class TorchRLStateless(TorchRLBatch):
 
     def __init__(self, instances: Instances) -> None:
         super().__init__(instances)
+        if not instances.may_step_rows_together:
+            raise Unsupported("the env keeps state of its own")
+        self._base = stacks.unwrap(self._env).base
         for real in (stage.real for stage in plans.stages_of(self._env) if stage.real or stage.frames > 1):
             if (
                 real is None
@@ -36,8 +39,13 @@ class TorchRLStateless(TorchRLBatch):
         return wanted, False
 
     def _reset(self, seeds: Sequence[int], live: np.ndarray) -> TensorDictBase:
-        self._rows = len(seeds)
-        return stack_rows([seeding.start(self.instances, self._env, [seed]).clone() for seed in seeds])
+        self._rows, rows, states = len(seeds), [], []
+        for seed in seeds:
+            rows.append(seeding.start(self.instances, self._env, [seed]).clone())
+            states.append(own_state.of(self._base))
+        if any(state != states[0] for state in states):
+            own_state.step_apart(self.instances)
+        return stack_rows(rows)
 
     def infos(self) -> Infos:
         return [{}] * self._rows

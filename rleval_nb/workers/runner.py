@@ -82,7 +82,7 @@ class Runner:
         return [_played_again("a check called for another way")] if has_recorder else []
 
     def _with_remedies(self, job: Job, on_episode: OnEpisode, is_cancelled: Callable[[], bool]) -> Outcome:
-        notes, was_taken = list[Finding](), False
+        notes, was_taken, may_join = list[Finding](), False, self._instances.may_join
         while True:
             try:
                 outcome = self._attempt(job, on_episode, is_cancelled)
@@ -103,6 +103,9 @@ class Runner:
                 self._remedies[remedied.remedy] = remedied.note
                 if remedied.remedy is not Remedy.PLAY_ALONE:
                     self.close()
+            except BaseException:
+                self._instances.may_join = may_join  # joining was not to blame
+                raise
 
     def _attempt(self, job: Job, on_episode: OnEpisode, is_cancelled: Callable[[], bool]) -> Outcome:
         isolated = self._draws.isolated(job.settings.exploration_type, self._config.aggregates_log_probs)
@@ -116,7 +119,13 @@ class Runner:
                     self.close()
                 self._instances.vec_wrappers = job.contents.vec_wrappers
                 self._setup = self._setup or self._set_up(config)
-                return self._run(self._setup, job, on_episode, cleanup)
+                try:
+                    return self._run(self._setup, job, on_episode, cleanup)
+                except Exception:
+                    if not self._instances.has_joined:
+                        raise
+                self._instances.may_join = False  # the user's code was only ever meant for a batch of one
+                raise Rerouted(rebuilds=True)
         except (EvaluationError, Cancelled, Remedied, Rerouted):
             raise
         except BaseException as error:

@@ -7,6 +7,7 @@ from functools import partial
 import gymnasium as gym
 import numpy as np
 import pytest
+import scipy.stats
 import torch
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
@@ -14,6 +15,7 @@ from torchrl import envs as rl
 from torchrl.modules import TanhModule
 
 from rleval_nb import load_run
+from rleval_nb.adapters import stacks
 from rleval_nb.envs import real_transforms, timers
 from rleval_nb.rollout import episodes
 from rleval_nb.workers import runner
@@ -76,9 +78,17 @@ def test_a_stock_transform_runs_once_for_the_batch_and_the_users_for_each_live_r
 def test_a_stock_transform_whose_settings_differ_between_envs_runs_for_each_row(evaluate):
     bounds = itertools.count(1.0)
     result = evaluate(
-        lambda: transformed(rl.ClipTransform(OBSERVATION, high=next(bounds))), linear((0, 0, 0)), num_trajectories=3
+        lambda: transformed(rl.ClipTransform(OBSERVATION, high=next(bounds))), linear((1, 0, 0), 0), num_trajectories=3
     )
-    assert result.returns.tolist() == lengths(3) and "ClipTransform runs once" in result.provenance["path_reason"]
+    assert result.returns.tolist() == [0 + 1, 0 + 1 + 2, 0 + 1 + 2 + 3]
+    assert "ClipTransform runs once" in result.provenance["path_reason"]
+
+
+@pytest.mark.parametrize("more", [list, lambda: [Passing()]], ids=["alone", "beside a real transform"])
+def test_a_shortcut_does_not_stand_for_one_with_other_settings(evaluate, more):
+    limits = itertools.count(4)
+    result = evaluate(lambda: pendulum(rl.StepCounter(next(limits)), *more()), gaussian_actor(), num_trajectories=3)
+    assert np.diff(result.lengths).tolist() == [1, 1]
 
 
 def test_so_does_one_that_is_wrong_for_a_batch(evaluate, monkeypatch):
@@ -102,10 +112,15 @@ def test_a_transform_may_step_its_own_env_through_a_stateful_one(evaluate):
     assert result.returns == pytest.approx(torchrl_loop(make_env(), policy, range(3), 8), rel=1e-5)
 
 
-def test_a_transform_may_read_what_the_policy_wrote_beside_the_action(evaluate):
+@pytest.mark.parametrize(
+    "read",
+    [lambda data: data.clone()["scale"], lambda data: torch.as_tensor(data.get("scale"), dtype=torch.float64).sum()],
+    ids=["in a clone", "through as_tensor"],
+)
+def test_a_transform_may_read_what_the_policy_wrote_beside_the_action(evaluate, read):
     class Shifted(Unknown):
         def _inv_call(self, tensordict):
-            return tensordict.set("action", tensordict["action"] * tensordict["scale"])
+            return tensordict.set("action", tensordict["action"] * read(tensordict).float())
 
     policy = gaussian_actor()
     result = evaluate(lambda: pendulum(Shifted()), policy, num_trajectories=2, max_steps=8)
@@ -158,10 +173,82 @@ def test_unless_its_factory_cannot_be_called_twice(evaluate):
     assert evaluate(lambda: envs.pop(), linear(), num_trajectories=3).returns.tolist() == lengths(3)
 
 
+@pytest.mark.parametrize("kind", BATCHES_OF_ONE)
+def test_or_the_policy_was_written_for_one_row(evaluate, kind):
+    result = evaluate(BATCHES_OF_ONE[kind], Acting(lambda _, x: x.view(3)[None, 2:]), num_trajectories=3)
+    assert result.returns.tolist() == lengths(3) and result.provenance["batch_size"] == 1
+
+
+def test_an_output_that_a_module_ignores_is_no_entry(evaluate):
+    policy, batches = TensorDictModule(lambda x: (x[:, 2:], x), OBSERVATION, ["action", "_"]), []
+    evaluate(transformed, policy, num_trajectories=2, metrics_fn=lambda batch: batches.append(batch) or {})
+    assert "action" in batches[0] and "_" not in batches[0]
+
+
 def test_a_parallel_env_of_a_small_stock_simulator_starts_no_process(evaluate, monkeypatch):
+    class Squash(Unknown):
+        def _step(self, tensordict, next_tensordict):
+            return next_tensordict.set("observation", torch.tanh(next_tensordict["observation"]))
+
     starts, policy = counted(monkeypatch, rl.ParallelEnv, "_start_workers"), gaussian_actor()
-    result = evaluate(partial(rl.ParallelEnv, 2, pendulum), policy, num_trajectories=3, max_steps=8)
-    assert result.returns == pytest.approx(torchrl_loop(pendulum(), policy, range(3), 8), rel=1e-5) and not starts
+    result = evaluate(partial(rl.ParallelEnv, 2, lambda: pendulum(Squash())), policy, num_trajectories=3, max_steps=8)
+    assert result.returns == pytest.approx(torchrl_loop(pendulum(Squash()), policy, range(3), 8), rel=1e-5)
+    assert not starts
+
+
+class ThroughAttribute(gym.ObservationWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.generator = np.random
+
+    def observation(self, observation):
+        return observation + self.generator.rand()
+
+
+class ThroughImport(gym.ObservationWrapper):
+    def observation(self, observation):
+        import random
+
+        return observation + random.random()
+
+
+class ThroughScipy(gym.ObservationWrapper):
+    def observation(self, observation):
+        return observation + scipy.stats.norm.rvs()
+
+
+class InGlobal(gym.ObservationWrapper):
+    def observation(self, observation):
+        global LAST
+        LAST = float(observation[0])
+        return observation
+
+
+class InClass(gym.ObservationWrapper):
+    calls = 0
+
+    def observation(self, observation):
+        type(self).calls += 1
+        return observation
+
+
+@pytest.mark.parametrize("wrapper", [ThroughAttribute, ThroughImport, ThroughScipy, InGlobal, InClass])
+def test_code_that_reaches_beyond_its_env_keeps_its_processes(evaluate, monkeypatch, wrapper):
+    starts = counted(monkeypatch, rl.ParallelEnv, "_start_workers")
+    make_env = partial(
+        rl.ParallelEnv, 2, lambda: rl.GymWrapper(wrapper(gym.make("Pendulum-v1"))), mp_start_method="fork"
+    )
+    result = evaluate(make_env, gaussian_actor(), num_trajectories=2, max_steps=4)
+    assert starts and result.provenance["checks"]["It repeats"].startswith("passed")
+
+
+def test_a_parallel_env_that_the_user_holds_stays_one(evaluate):
+    own = rl.TransformedEnv(rl.ParallelEnv(2, pendulum, mp_start_method="fork"), rl.StepCounter())
+    try:
+        evaluate(lambda: own, gaussian_actor(), num_trajectories=2, max_steps=4)
+        assert type(own.base_env) is rl.ParallelEnv
+    finally:
+        stacks.close(own)
 
 
 def test_the_users_own_simulator_keeps_its_processes(evaluate):

@@ -46,6 +46,13 @@ class Stopping(Unknown):
         return next_tensordict.update({"terminated": ends, "done": ends | next_tensordict["done"]})
 
 
+class Shaping(Unknown):
+    """It changes some rewards, and leaves others as they are."""
+
+    def _step(self, tensordict, next_tensordict):
+        return next_tensordict.set("reward", next_tensordict["reward"] + next_tensordict["observation"][..., :1].relu())
+
+
 def joined(key):
     return rl.CatTensors(["observation", key], "observation", del_keys=False)
 
@@ -64,6 +71,8 @@ PIECES = {
     "own state": lambda: [Reckoning()],
     "own actions": lambda: [Damping()],
     "own end": lambda: [Stopping()],
+    "own reward": lambda: [Shaping()],
+    "reward clip": lambda: [rl.ClipTransform(["reward"], low=-0.3)],
 }
 
 
@@ -187,6 +196,10 @@ def seeded_rollout(env, policy, seed):
         return env.rollout(CAP, policy, auto_reset=False, tensordict=env.reset(**{"seed": seed} if is_gym else {}))
 
 
+def troubled(result):
+    return {name for name, verdict in result.provenance["checks"].items() if not verdict.startswith(("passed", "does"))}
+
+
 def assert_same_episodes(make_env, make_reference, paths=("fast", "fast env"), **options):
     torch.manual_seed(0)
     policy, batches = wrapped(nn.Linear(make_reference().observation_spec["observation"].shape[-1], 1)), []
@@ -196,6 +209,7 @@ def assert_same_episodes(make_env, make_reference, paths=("fast", "fast env"), *
         results = evaluator.evaluate(), evaluator.evaluate()  # the first also tries the batched transforms
     for result, batch in zip(results, batches, strict=True):
         assert result.provenance["path"] in paths, result.provenance["path_reason"]
+        assert not {"It repeats", "Rows are apart", "The shortcut is true"} & troubled(result), result.notes
         assert result.lengths.tolist() == [len(each) for each in expected]
         assert result.returns == pytest.approx([each["next", "reward"].sum().item() for each in expected], abs=1e-4)
         for row, rollout in zip(batch, expected, strict=True):
@@ -236,6 +250,58 @@ def test_stacks_around_a_frame_skip(names, split):
 
     names = [name for name in names if name not in ("count", "own end")]  # TorchRL's would skip past the end
     assert_same_episodes(make_env, make_env)
+
+
+@pytest.mark.parametrize("name", ["own reward", "reward clip"])
+def test_an_episodes_rewards_have_the_same_bits_whatever_the_others_get(name):
+    def make_env():
+        return over(pendulum(), pieces([name]))
+
+    assert_same_episodes(make_env, make_env)
+
+
+class Secretive(TorchDrift):
+    """It says that its state is in the tensordict, but pays a late prize that it has kept to itself."""
+
+    def _reset(self, tensordict=None):
+        self.prize = torch.rand((), generator=self.generator)
+        return super()._reset().set("place", torch.zeros(2))
+
+    def _step(self, tensordict):
+        place = tensordict["place"] + 1
+        ends = place[..., :1] >= CAP
+        entries = {"observation": place.clone(), "place": place, "reward": ends * self.prize, "terminated": ends}
+        return TensorDict(entries, tensordict.batch_size)
+
+
+class Counting(TorchDrift):
+    def _reset(self, tensordict=None):
+        self.steps = 0
+        return super()._reset()
+
+    def _step(self, tensordict):
+        self.steps += 1
+        return super()._step(tensordict).apply(lambda x: x if x.dtype == torch.bool else x / self.steps)
+
+
+@pytest.mark.parametrize("names", [[], ["own actions"]], ids=["bare", "transformed"])
+@pytest.mark.parametrize("batched", [whole, partial(rl.SerialEnv, 2)], ids=["single", "SerialEnv"])
+@pytest.mark.parametrize("env", [Secretive, Counting])
+def test_an_env_that_keeps_state_on_itself_after_all(env, batched, names):
+    def make_env():
+        return over(env(), pieces(names))
+
+    assert_same_episodes(lambda: batched(make_env), make_env, ["general"])
+
+
+def test_one_that_does_not_is_stepped_once_for_all_rows(evaluator_for, monkeypatch):
+    shapes, step = [], TorchDrift._step
+    monkeypatch.setattr(TorchDrift, "_step", lambda env, data: shapes.append(data.shape) or step(env, data))
+    for names in ([], ["own actions"]):
+        make_env = partial(lambda names: over(TorchDrift(), pieces(names)), names)
+        evaluator = evaluator_for(make_env, wrapped(nn.Linear(2, 1)), num_trajectories=4, max_steps=CAP)
+        evaluator.evaluate(), evaluator.evaluate(), shapes.clear(), evaluator.evaluate()
+        assert set(shapes) == {(4,)}
 
 
 class Noisy(Unknown):
