@@ -11,7 +11,7 @@ from rleval_nb.adapters.references import is_library
 # Torch's draws are redirected, so its generator is no shared state.
 _HARMLESS = frozenset(
     {"torch", "tensordict", "torchrl", "gymnasium", "numpy", "builtins", "math", "copy"}
-    | {"collections", "functools", "itertools", "operator", "_operator", "types", "typing"}
+    | {"collections", "functools", "itertools", "operator", "_operator", "types", "typing", "weakref"}
 )
 _REACHING_OUT = frozenset({"IMPORT_NAME", "STORE_GLOBAL", "DELETE_GLOBAL"})
 _INDIRECT = frozenset({"eval", "exec", "globals", "setattr", "open", "__import__"})

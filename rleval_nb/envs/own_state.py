@@ -1,26 +1,28 @@
 """Sees an env keep state on itself, although it says that all of it is in the tensordict."""
 
+from functools import lru_cache
 from typing import NoReturn
 
 from torchrl.envs import EnvBase
 
-from rleval_nb.adapters.fingerprints import GENERATORS, fingerprints
-from rleval_nb.adapters.references import is_library
-from rleval_nb.adapters.torch_internals import MODULE_INTERNALS
+from rleval_nb.adapters import references
+from rleval_nb.adapters.fingerprints import fingerprint
 from rleval_nb.envs.instances import Instances
 from rleval_nb.errors import Rerouted
 
-_TORCHRLS = frozenset({*MODULE_INTERNALS, "_cache", "_last_tensordict", "is_closed", "_seed", "seed"})
+
+@lru_cache(maxsize=16)
+def _names_in_step(cls: type) -> list[str]:
+    return sorted(references.names_behind(cls, "_step"))
 
 
-def of(base: EnvBase) -> dict[str, int]:
-    """Checksums of its data, apart from its generators and its seed."""
-    if is_library(type(base)):
-        return {}
-    own = {name: value for name, value in vars(base).items() if name not in _TORCHRLS and "_rleval" not in name}
-    return fingerprints(
-        {name: each for name, each in (own | base._buffers).items() if not isinstance(each, GENERATORS)}
-    )
+def of(base: EnvBase) -> list[int | None]:
+    """Checksums of the attributes that the user's ``_step`` mentions."""
+    own = vars(base) | base._buffers
+    values = [own[name] for name in _names_in_step(type(base)) if name in own]
+    return [
+        fingerprint(each if references.is_library(type(each)) else getattr(each, "__dict__", None)) for each in values
+    ]
 
 
 def step_apart(instances: Instances) -> NoReturn:

@@ -62,7 +62,9 @@ def _versions(transform: rl.Transform) -> dict[str, tuple[torch.Tensor, int]]:
 
 
 def _is_same(a: Any, b: Any) -> bool:
-    return torch.equal(a, b) if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor) else bool(a == b)
+    if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
+        return a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())
+    return bool(a == b) or (a != a and b != b)
 
 
 def are_set_alike(a: rl.Transform, b: rl.Transform, state: Collection[str] = ()) -> bool:

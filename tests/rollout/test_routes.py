@@ -242,13 +242,23 @@ def test_a_vector_envs_info_is_among_its_entries(route):
     assert_same_episodes(lambda: with_left(VECTORS[route]()), with_reader)
 
 
+def test_a_transform_changes_the_shape_of_what_workers_with_real_transforms_give():
+    inner, outer = pieces(["clip"]), pieces(["CatFrames"])
+    assert_same_episodes(
+        lambda: over(parallel(3, lambda: over(single(), inner)), outer),
+        lambda: over(over(single(), inner), outer),
+        ["general"],
+    )
+
+
 @settings(max_examples=6)
 @given(names=STACKS, split=st.integers(0, 4))
 def test_stacks_around_a_frame_skip(names, split):
     def make_env():
         return over(pendulum(), lambda: [*pieces(names[:split])(), rl.FrameSkipTransform(2), *pieces(names[split:])()])
 
-    names = [name for name in names if name not in ("count", "own end")]  # TorchRL's would skip past the end
+    # TorchRL's would skip past the end, and through a clone that keeps an earlier episode's state.
+    names = [name for name in names if name not in ("count", "own end", "own state")]
     assert_same_episodes(make_env, make_env)
 
 
