@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 from torchrl.data.utils import CloudpickleWrapper
-from torchrl.envs import EnvBase, EnvCreator, ParallelEnv, SerialEnv
+from torchrl.envs import EnvBase, EnvCreator, ParallelEnv, SerialEnv, Transform
 
 from rleval_nb.adapters import references, stacks
 from rleval_nb.adapters.containment import is_contained
@@ -52,6 +52,27 @@ def _share_nothing(first: EnvBase, second: EnvBase) -> bool:
     )
 
 
+def _reads_input(transform: Transform) -> bool:
+    """Whether the user's code may look at the previous step."""
+    if is_library(type(transform)):
+        return False
+    if not all(is_library(getattr(type(transform), name)) for name in ("inv", "_inv_call")):
+        return True
+    if is_library(step := type(transform)._step):
+        return False
+    code = step.__code__
+    mentions = (name if isinstance(name, tuple) else (name,) for _, name in references.instructions(code))
+    return code.co_argcount < 2 or any(code.co_varnames[1] in names for names in mentions)
+
+
+def _is_fit(worker: EnvBase, is_transformed: bool) -> bool:
+    """A worker process sees its own previous step, where a SerialEnv's sees what outer transforms have made of that."""
+    transforms = (layer.target for layer in stacks.unwrap(worker).layers if isinstance(layer.target, Transform))
+    if is_transformed and any(map(_reads_input, transforms)):
+        return False
+    return _is_small_and_stock(worker) and is_contained(_reached(worker))
+
+
 def _draws_globally(factory: object) -> bool:
     return any(map(references.global_generator, references.reachable(_code_of(factory))))
 
@@ -62,7 +83,7 @@ def _code_of(factory: Any) -> object:
     return factory
 
 
-def _built(parallel: ParallelEnv, is_users: Callable[[object], bool]) -> list[EnvBase] | None:
+def _built(parallel: ParallelEnv, is_transformed: bool, is_users: Callable[[object], bool]) -> list[EnvBase] | None:
     """The workers' envs, if each is the same here as in a process of its own. One more shows what they would share."""
     recipes = list(zip(parallel.create_env_fn, parallel.create_env_kwargs, strict=True))
     if any(map(_draws_globally, set(parallel.create_env_fn))):
@@ -76,7 +97,7 @@ def _built(parallel: ParallelEnv, is_users: Callable[[object], bool]) -> list[En
                 return None
             closing.callback(stacks.close, worker)
             workers.append(worker)
-            if not (_is_small_and_stock(worker) and is_contained(_reached(worker))):
+            if not _is_fit(worker, is_transformed):
                 return None
         closing.pop_all()
     for spare in workers[len(recipes) :]:
@@ -92,7 +113,7 @@ def workers_at_home(env: Any, is_users: Callable[[object], bool]) -> Any:
     parallel = stacks.unwrap(env).core
     if type(parallel) is not ParallelEnv or not parallel.is_closed or parallel.device not in (None, CPU):
         return env
-    if is_users(env) or (workers := _built(parallel, is_users)) is None:
+    if is_users(env) or (workers := _built(parallel, bool(stacks.unwrap(env).layers), is_users)) is None:
         return env
     options = {"create_env_kwargs": parallel.create_env_kwargs, "use_buffers": parallel._use_buffers}
     serial = SerialEnv(len(workers), parallel.create_env_fn, device=parallel.device, **options)

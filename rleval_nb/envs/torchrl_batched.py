@@ -18,7 +18,9 @@ def _spare_reshaped(env: EnvBase) -> None:
     container = stacks.unwrap(env).core
     if stacks.attached(container, "_rleval_spares")[1]:
         step, outer, inner = container._step, env.full_observation_spec, container.full_observation_spec
-        keys = [key for key in inner.keys(True, True) if key in outer.keys(True) and outer[key].shape != inner[key].shape]
+        keys = [
+            key for key in inner.keys(True, True) if key in outer.keys(True) and outer[key].shape != inner[key].shape
+        ]
         if keys:
             stacks.override(container, "_step", lambda data: step(data.exclude(*keys)))
 

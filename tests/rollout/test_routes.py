@@ -15,6 +15,7 @@ from torchrl.data import Composite, Unbounded
 from torchrl.envs.gym_like import BaseInfoDictReader
 
 from rleval_nb import Evaluator
+from rleval_nb.adapters import stacks
 from tests.helpers import Unknown, wrapped
 
 OBSERVATION, EPISODES, CAP = ["observation"], 5, 7
@@ -221,7 +222,8 @@ def assert_same_episodes(make_env, make_reference, paths=("fast", "fast env"), *
 @settings(max_examples=6)
 @given(names=STACKS, split=st.integers(0, 4))
 def test_stacks_inside_and_outside_a_container(route, names, split):
-    (base, batched), inner, outer = ROUTES[route], pieces(names[:split]), pieces(names[split:])
+    inside = [name for name in names[:split] if name != "own state" or "ParallelEnv" not in route]  # tested below
+    (base, batched), inner, outer = ROUTES[route], pieces(inside), pieces(names[split:])
     assert_same_episodes(
         lambda: over(batched(lambda: over(base(), inner)), outer),
         lambda: over(over(base(), inner), outer),
@@ -240,6 +242,18 @@ def test_stacks_over_a_vector_env_or_worker_processes(route, names):
 @pytest.mark.parametrize("route", ["SyncVectorEnv", "SyncVectorEnv of one", "AsyncVectorEnv"])
 def test_a_vector_envs_info_is_among_its_entries(route):
     assert_same_episodes(lambda: with_left(VECTORS[route]()), with_reader)
+
+
+def test_a_transform_in_a_worker_process_sees_the_previous_step_as_it_left_the_worker(evaluate):
+    def make_env():
+        return over(parallel(1, lambda: over(pendulum(), pieces(["own state"]))), pieces(["norm"]))
+
+    policy, env = wrapped(nn.Linear(3, 1)), make_env()
+    try:
+        expected = [seeded_rollout(env, policy, seed)["next", "reward"].sum().item() for seed in range(1)]
+    finally:
+        stacks.close(env)
+    assert evaluate(make_env, policy, num_trajectories=1, max_steps=CAP).returns == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_transform_changes_the_shape_of_what_workers_with_real_transforms_give():
