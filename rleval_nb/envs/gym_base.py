@@ -10,6 +10,7 @@ from torchrl.data import Categorical, OneHot, TensorSpec
 from torchrl.envs import GymEnv, GymWrapper
 
 from rleval_nb.adapters import stacks
+from rleval_nb.adapters.references import is_library
 from rleval_nb.adapters.torch_internals import as_array, numpy_dtype
 from rleval_nb.envs import info_readers
 from rleval_nb.envs.base import Unsupported
@@ -79,10 +80,23 @@ class _Source(NamedTuple):
     blank_infos: info_readers.Blanks
 
 
+def _is_plain_wrapper(cls: type) -> bool:
+    """A subclass may build its env as it likes, and add methods."""
+    if cls in (GymEnv, GymWrapper, SingleGymWrapper):
+        return True
+    own = {
+        name
+        for name, member in vars(cls).items()
+        if name not in ("__init__", "_build_env") and hasattr(member, "__get__")
+    }
+    adds_only = not is_library(cls) and not any(hasattr(GymEnv, name) for name in own)
+    return adds_only and len(cls.__bases__) == 1 and _is_plain_wrapper(cls.__bases__[0])
+
+
 def _source(env: object, start: np.ndarray | int) -> _Source:
     stack = stacks.unwrap(env)
     base, is_vector = stack.base, isinstance(stack.core, gym.vector.VectorEnv)
-    if type(base) not in (GymEnv, GymWrapper, SingleGymWrapper) or not (is_vector or isinstance(stack.core, gym.Env)):
+    if not _is_plain_wrapper(type(base)) or not (is_vector or isinstance(stack.core, gym.Env)):
         raise Unsupported(f"{type(base).__name__} is not a plain wrapper of Gymnasium envs")
     if not base._convert_actions_to_numpy or base.device not in (None, CPU):
         raise Unsupported("the GymEnv keeps its data off the CPU")

@@ -9,6 +9,7 @@ from torchrl import envs as rl
 from torchrl.data import Composite, NonTensor
 
 from rleval_nb.adapters import stacks
+from rleval_nb.adapters.fingerprints import fingerprints
 from rleval_nb.adapters.isolation import Stream
 from rleval_nb.adapters.torch_internals import numpy_dtype
 from rleval_nb.envs import transforms
@@ -16,7 +17,7 @@ from rleval_nb.envs.base import Unsupported
 from rleval_nb.envs.batch import CPU, ArrayBatch
 from rleval_nb.envs.layout import describe
 from rleval_nb.envs.pipeline import Stage
-from rleval_nb.envs.real_transforms import RealTransform, Round, are_set_alike, is_stock, overrides
+from rleval_nb.envs.real_transforms import RealTransform, Round, are_set_alike, is_stock, overrides, settings_of
 from rleval_nb.envs.transforms import Operation
 from rleval_nb.normalizers.freezing import Frozen
 from rleval_nb.normalizers.registry import kind_of
@@ -79,8 +80,14 @@ def _remote_stages(worker: rl.EnvBase, path: str, frozen: Frozen | None) -> list
 def _form(worker: rl.EnvBase) -> object:
     """What the workers of a container must have in common, for the first one's plan to stand for all."""
     stack = stacks.unwrap(worker)
-    ids = [layer.model_id for layer in stack.layers]
-    return describe(worker).description, ids, worker.device, getattr(stack.base, "frame_skip", 1)
+    layers = [(layer.model_id, layer.name) for layer in describe(worker).layers if not layer.is_gym_wrapper]
+    settings = [fingerprints(settings_of(each)) for each in _shortcut_layers(worker)]
+    kind = type(stack.base).__name__, len(getattr(stack.base, "info_dict_reader", None) or ())
+    specs = [
+        {key: (type(spec).__name__, spec.shape, spec.dtype) for key, spec in whole.items(True, True)}
+        for whole in (worker.full_observation_spec, worker.full_action_spec)
+    ]
+    return layers, settings, kind, specs, worker.device, getattr(stack.base, "frame_skip", 1)
 
 
 def _shortcut_layers(env: object) -> list[rl.Transform]:
@@ -127,8 +134,10 @@ class Plan:
     def _worker_stages(self) -> list[Stage]:
         stack, core = self.stack, self.stack.core
         first, *others = stacks.map_workers(stack, _form)
-        if core.ndim != 1 or core.device not in (None, CPU) or any(other != first for other in others):
-            raise Unsupported(f"the envs in the {type(core).__name__} are batched, differ, or are not on the CPU")
+        if core.ndim != 1 or core.device not in (None, CPU):
+            raise Unsupported("the envs of the batch are batches themselves, or are not on the CPU")
+        if any(other != first for other in others):
+            raise Unsupported("the envs of the batch differ in their transforms or their specs")
         if stack.is_remote:
             return self.on_first(_remote_stages, stack.worker_path, None)
         stages = list(stages_of(stacks.local_workers(stack)[0], stack.worker_path))

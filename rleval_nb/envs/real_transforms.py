@@ -6,6 +6,7 @@ A stock transform gets a twin, which has to give what the rows' own give. The us
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -41,15 +42,33 @@ class Round:
     running: "RealTransform | None" = None
 
 
+class _Outline:
+    """Stands for a twin's parent env. It tells what all rows have in common, and fails on any other question."""
+
+    def __init__(self, transform: rl.Transform) -> None:
+        self._transform = transform
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("device", "input_spec", "state_spec", "reward_keys", "done_keys"):
+            raise AttributeError(name)
+        return getattr(self._transform.parent, name)
+
+
 def _values(transform: rl.Transform) -> dict[str, Any]:
     own = {name: value for name, value in vars(transform).items() if name not in MODULE_INTERNALS}
     return {name: value for name, value in (own | transform._buffers).items() if not is_lazy(value)}
 
 
+def _is_foreign_call(value: object) -> bool:
+    """A closure may hold one row's env."""
+    is_plain = isinstance(value, FunctionType) and value.__closure__ is None
+    return callable(value) and not (is_plain and value.__module__.startswith(("torchrl.", "torch.cuda")))
+
+
 def is_stock(transform: rl.Transform) -> bool:
     """Whether TorchRL's code is all that it runs."""
     values = _values(stacks.unchanged_twin(transform))
-    calls = any(callable(value) for name, value in values.items() if name not in ("_container", "_parent"))
+    calls = any(_is_foreign_call(value) for name, value in values.items() if name not in ("_container", "_parent"))
     return is_library(type(transform)) and not (calls or transform._modules)
 
 
@@ -67,12 +86,15 @@ def _is_same(a: Any, b: Any) -> bool:
     return bool(a == b) or (a != a and b != b)
 
 
+def settings_of(transform: rl.Transform) -> dict[str, Any]:
+    return {name: value for name, value in _values(transform).items() if isinstance(value, _SETTINGS)}
+
+
 def are_set_alike(a: rl.Transform, b: rl.Transform, state: Collection[str] = ()) -> bool:
-    """In the plain attributes that both have, other than ``state``."""
-    ours, theirs = _values(a), _values(b)
-    settings = (name for name in ours.keys() - state if isinstance(ours[name], _SETTINGS))
+    """In the settings that both have, other than ``state``."""
+    ours, theirs = settings_of(a), settings_of(b)
     return type(a) is type(b) and all(
-        theirs.get(name) is None or _is_same(ours[name], theirs[name]) for name in settings
+        _is_same(ours[name], theirs[name]) for name in (ours.keys() & theirs) - set(state)
     )
 
 
@@ -130,9 +152,9 @@ class RealTransform:
         self._may_batch = self._twin is not None
 
     def _twin_of(self, first: rl.Transform, rows: int) -> rl.Transform | None:
-        """It has no env, so one that looks at its own fails, and is run by row."""
+        """It has no env, so one that steps or reads its own fails, and is run by row."""
         twin, found = stacks.unchanged_twin(first), {row: _values(each) for row, each in self._own.items()}
-        vars(twin).update(_container=None, _parent=None)
+        vars(twin).update(_container=None, _parent=_Outline(first))
         own, axis = next(iter(found.values())), int(isinstance(first, rl.TimeMaxPool))
         for name in self._state:
             parts = [found.get(row, own)[name] for row in range(rows)]

@@ -61,6 +61,14 @@ class Setup:
         is_alone = Remedy.PLAY_ALONE in self.remedies or job.settings.exploration_type in self.drawing
         return self.envs.batch_size(1 if is_alone else job.settings.batch_size)
 
+    def why_alone(self, job: Job) -> str | None:
+        """For a batch of one that has not been widened."""
+        if batch_rows(self.envs.instances.first) != 1 or self.batch_size(job)[0] == job.settings.batch_size:
+            return None
+        cause = " under a policy that draws" if job.settings.exploration_type in self.drawing else ""
+        cause = cause or ("" if self.envs.joins_batches else " that has to be stepped whole, or is in another process")
+        return f"episodes run one at a time, since the env is a batch of one{cause}"
+
     def cap(self, job: Job) -> int | None:
         return job.settings.max_steps or (None if self.layout.has_cap else ENDLESS_STEPS)
 

@@ -160,10 +160,11 @@ class Runner:
             raise misfit(model_id, f"weights_dict names '{model_id}', which the evaluation env lacks. It has: {known}.")
         return match
 
-    def _path(self, setup: Setup) -> dict[str, object]:
+    def _path(self, setup: Setup, job: Job) -> dict[str, object]:
         if setup.obstacle is not None:
             return {"path": "general", "path_reason": setup.obstacle}
-        reason = ", and ".join(filter(None, (setup.envs.path_reason, setup.agent.path_reason))) or None
+        reasons = setup.why_alone(job), setup.envs.path_reason, setup.agent.path_reason
+        reason = ", and ".join(filter(None, reasons)) or None
         return {"path": "fast env" if reason else "fast", "path_reason": reason}
 
     def _inspection(self, setup: Setup, job: Job, match: Match) -> Inspection | None:
@@ -207,7 +208,7 @@ class Runner:
         seeding = "each episode" if layout.seeds_each_row else f"whole batches of {size}"
         outcome = Outcome(
             settings={"env": layout.description, "seeding": seeding},
-            provenance={**self._path(setup), "batch_size": size, "device": str(setup.agent.device)},
+            provenance={**self._path(setup, job), "batch_size": size, "device": str(setup.agent.device)},
             statistics=match.applied,
             findings=[*self._findings, *loading, *match.findings, *self._remedies.values()],
             episodes=sorted(episodes, key=lambda episode: episode.index),

@@ -75,6 +75,46 @@ def test_a_stock_transform_runs_once_for_the_batch_and_the_users_for_each_live_r
     assert result.provenance["path_reason"] == "the transform Passing runs once for each episode"
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        partial(rl.SelectTransform, "observation"),
+        partial(rl.DeviceCastTransform, "cpu"),
+        rl.RemoveEmptySpecs,
+        partial(rl.ActionDiscretizer, 5, categorical=True, sampling=rl.ActionDiscretizer.SamplingStrategy.MEDIAN),
+    ],
+    ids=["select", "device", "empty specs", "discretizer"],
+)
+def test_so_does_one_that_asks_its_env_for_keys_or_the_device(evaluate, make):
+    is_discrete = isinstance(make(), rl.ActionDiscretizer)
+    choice = TensorDictModule(lambda x: 4 * (x[..., 2:] < 0), OBSERVATION, ["action"])
+    policy = choice if is_discrete else gaussian_actor()
+    result = evaluate(lambda: pendulum(make()), policy, num_trajectories=3, max_steps=8)
+    assert result.returns == pytest.approx(torchrl_loop(pendulum(make()), policy, range(3), 8), rel=1e-5)
+    assert "transform" not in (result.provenance["path_reason"] or "")
+
+
+def test_envs_of_a_batch_may_differ_in_their_simulators(evaluate):
+    makers, policy = [partial(rl.GymEnv, "Pendulum-v1", g=g) for g in (2.0, 12.0)], gaussian_actor()
+    result = evaluate(partial(rl.SerialEnv, 2, makers), policy, num_trajectories=2, max_steps=8)
+    expected = [torchrl_loop(make(), policy, [seed], 8)[0] for seed, make in enumerate(makers)]
+    assert result.returns == pytest.approx(expected, rel=1e-5) and result.provenance["path"] == "fast"
+
+
+def test_a_subclass_of_gymenv_is_seen_through_unless_it_changes_a_step(evaluate):
+    class Named(rl.GymEnv):
+        def __init__(self, **options):
+            super().__init__("Pendulum-v1", **options)
+
+    class Unpaid(Named):
+        def read_reward(self, reward):
+            return super().read_reward(0.0)
+
+    named, unpaid = (evaluate(each, gaussian_actor(), num_trajectories=2, max_steps=4) for each in (Named, Unpaid))
+    assert named.provenance["path"] == "fast" and named.returns.all()
+    assert unpaid.provenance["path"] == "general" and not unpaid.returns.any()
+
+
 def test_a_stock_transform_whose_settings_differ_between_envs_runs_for_each_row(evaluate):
     bounds = itertools.count(1.0)
     result = evaluate(
@@ -166,6 +206,13 @@ def test_a_batch_of_one_is_played_as_wide_as_a_single_env(evaluator_for, monkeyp
     rows = counted(monkeypatch, Acting, "forward", len)
     result = second(evaluator_for(BATCHES_OF_ONE[kind], Acting(lambda _, x: x[:, 2:]), num_trajectories=5), rows)
     assert result.returns.tolist() == lengths(5) and rows == [5] * 6
+
+
+def test_unless_the_policy_draws_and_then_the_result_says_so(evaluate):
+    options = {"num_trajectories": 3, "max_steps": 4, "exploration_type": "random"}
+    result = evaluate(partial(rl.SerialEnv, 1, pendulum), gaussian_actor(), **options)
+    assert result.provenance["batch_size"] == 1
+    assert "a batch of one under a policy that draws" in result.provenance["path_reason"]
 
 
 def test_unless_its_factory_cannot_be_called_twice(evaluate):
