@@ -1,7 +1,7 @@
 """Sees an env keep state on itself, although it says that all of it is in the tensordict."""
 
 from functools import lru_cache
-from typing import NoReturn
+from typing import NoReturn, cast
 
 from torchrl.envs import EnvBase
 
@@ -18,8 +18,8 @@ def _names_in_step(cls: type) -> list[str]:
 
 def of(base: EnvBase) -> list[int | None]:
     """Checksums of the attributes that the user's ``_step`` mentions."""
-    own = vars(base) | base._buffers
-    values = [own[name] for name in _names_in_step(type(base)) if name in own]
+    own, cls = vars(base) | base._buffers, cast(type, type(base))
+    values = [own[name] for name in _names_in_step(cls) if name in own]
     return [
         fingerprint(each if references.is_library(type(each)) else getattr(each, "__dict__", None)) for each in values
     ]
