@@ -34,12 +34,12 @@ class _Watched(dict[str, Any]):
         return value.on_use() if type(value := dict.__getitem__(self, name)) is Omitted else value
 
 
-def watching(data: TensorDict, stand_ins: Iterable[Key]) -> TensorDict:
-    for key in stand_ins:
-        group = data if type(key) is str else entry(data, key[:-1])
-        if type(group._tensordict) is not _Watched:
-            group._tensordict = _Watched(group._tensordict)
-    return data
+def watch(datas: Iterable[TensorDict], stand_ins: Iterable[Key]) -> None:
+    groups = {key_parts(key)[:-1] for key in stand_ins}
+    for data in datas:
+        for group in groups:
+            holder = entry(data, group) if group else data
+            holder._tensordict = _Watched(holder._tensordict)
 
 
 def nested(entries: Mapping[Key, object]) -> dict[str, Any]:

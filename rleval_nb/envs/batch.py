@@ -9,7 +9,7 @@ import torch
 from tensordict import NonTensorStack, TensorDict, TensorDictBase, is_leaf_nontensor, is_non_tensor
 
 from rleval_nb.adapters.spaces import objects
-from rleval_nb.adapters.tensordicts import Omitted, entry, replace, tensordict_of, watching
+from rleval_nb.adapters.tensordicts import Omitted, entry, replace, tensordict_of, watch
 from rleval_nb.adapters.torch_internals import as_array
 from rleval_nb.records import Key
 
@@ -131,7 +131,8 @@ class ArrayBatch(dict[Key, Any]):
         if not all(isinstance(value, torch.Tensor) for value in entries.values()):  # a module has returned a group
             entries = dict(self._tensordict(device).items(True, True, is_leaf=is_leaf_nontensor))
         given = tensordict_of({**self.omissions.stand_ins, **entries}, torch.Size(self.shape(())))
-        output = function(watching(given, self.omissions.stand_ins))
+        watch([given], self.omissions.stand_ins)
+        output = function(given)
         self.update((key, value) for key, value in output.items(True, True) if type(value) is not Omitted)
 
     def to_tensordict(self) -> TensorDictBase:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 
-from rleval_nb.adapters.tensordicts import Omitted, tensordict_of, watching
+from rleval_nb.adapters.tensordicts import Omitted, tensordict_of, watch
 from rleval_nb.adapters.torch_internals import as_array
 from rleval_nb.envs.base import Unsupported
 from rleval_nb.envs.batch import ArrayBatch
@@ -82,7 +82,8 @@ class Whole:
     def __init__(self, batch: ArrayBatch, device: torch.device | None) -> None:
         self._batch, self._given = batch, _tensors(batch)
         more = batch.omissions.stand_ins
-        self.data = watching(tensordict_of({**more, **self._given}, torch.Size(batch.shape(())), device), more)
+        self.data = tensordict_of({**more, **self._given}, torch.Size(batch.shape(())), device)
+        watch([self.data], more)
 
     def take_back(self, output: object) -> None:
         found, batch, given = _entries(output), self._batch, self._given
@@ -105,8 +106,7 @@ class Rows:
         self.data = [
             tensordict_of(dict(zip(keys, values[row], strict=True)) | more, shape, device, is_flat) for row in rows
         ]
-        for data in self.data if more else ():
-            watching(data, more)
+        watch(self.data, more)
 
     def take_back(self, outputs: Sequence[Any]) -> None:
         found, batch = _for_every_row(dict(zip(self._rows, outputs, strict=True)), self._count), self._batch
