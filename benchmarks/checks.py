@@ -40,7 +40,7 @@ def _unchecked() -> Iterator[None]:
     with (
         _only(lambda _: False),
         mock.patch("rleval_nb.envs.layout.Layout.may_change_rewards", False),
-        mock.patch("rleval_nb.snapshot.capture.outside_state", lambda *_: {}),
+        mock.patch("rleval_nb.agents.base.outside_state", lambda *_: {}),
         mock.patch("rleval_nb.engine.scoring.checksum", lambda _: None),
     ):
         yield

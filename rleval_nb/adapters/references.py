@@ -46,6 +46,15 @@ def instructions(code: types.CodeType) -> list[tuple[str, Any]]:
     return [(each.opname, each.argval) for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
 
 
+def may_use_first_argument(method: object) -> bool:
+    """The one after ``self``."""
+    code = getattr(method, "__code__", None)
+    if code is None or code.co_argcount < 2 or "locals" in code.co_names:
+        return True
+    mentions = (name if isinstance(name, tuple) else (name,) for _, name in instructions(code))
+    return any(code.co_varnames[1] in names for names in mentions)
+
+
 def _globals_used(code: types.CodeType, namespace: dict[str, object]) -> Iterator[object]:
     """The globals that the code loads, following attributes of modules as in ``np.random.rand``."""
     value: object = _MISSING

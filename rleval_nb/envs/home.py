@@ -58,11 +58,7 @@ def _reads_input(transform: Transform) -> bool:
         return False
     if not all(is_library(getattr(type(transform), name)) for name in ("inv", "_inv_call")):
         return True
-    if is_library(step := type(transform)._step):
-        return False
-    code = step.__code__
-    mentions = (name if isinstance(name, tuple) else (name,) for _, name in references.instructions(code))
-    return code.co_argcount < 2 or any(code.co_varnames[1] in names for names in mentions)
+    return not is_library(step := type(transform)._step) and references.may_use_first_argument(step)
 
 
 def _is_fit(worker: EnvBase, is_transformed: bool) -> bool:

@@ -6,6 +6,7 @@ A stock transform gets a twin, which has to give what the rows' own give. The us
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from inspect import ismethod
 from types import FunctionType
 from typing import Any
 
@@ -17,7 +18,7 @@ from torchrl import envs as rl
 
 from rleval_nb.adapters import stacks
 from rleval_nb.adapters.isolation import Stream
-from rleval_nb.adapters.references import is_library
+from rleval_nb.adapters.references import is_library, may_use_first_argument
 from rleval_nb.adapters.torch_internals import MODULE_INTERNALS
 from rleval_nb.envs import recorders, rowwise
 from rleval_nb.envs.base import Unsupported
@@ -109,7 +110,8 @@ class RealTransform:
         target = layer.target
         self.layer, self._shape, self._device = layer, shape, device
         self._invert = "inv" if is_alone and overrides(target, "inv") else "_inv_call"
-        self._reads_previous = overrides(target, "_step")
+        step = stacks.original(target, "_step")
+        self._reads_previous = not ismethod(step) or may_use_first_argument(step.__func__)
         steps = bool(target.in_keys) or overrides(target, "_step", "_call")
         inverts = bool(target.in_keys_inv) or overrides(target, self._invert)
         inverts &= type(target) is not rl.CatFrames or target.as_inverse  # which is for replay buffers
