@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 
 from rleval_nb.adapters import stacks
@@ -12,6 +11,7 @@ from rleval_nb.envs.base import Unsupported
 from rleval_nb.envs.batch import ArrayBatch, Infos
 from rleval_nb.envs.gym_base import Actions, GymBatch
 from rleval_nb.envs.gym_rows import LocalRows, RawStep, RemoteRows
+from rleval_nb.envs.gym_vector import GymVector
 from rleval_nb.envs.instances import Instances
 from rleval_nb.envs.pipeline_base import Seat
 
@@ -27,7 +27,7 @@ class GymCopies(GymBatch):
         super().__init__(instances)
         self._names = [column.name for column in self._source.columns if column.name is not None]
         stack = stacks.unwrap(instances.first)
-        if isinstance(stack.core, gym.vector.VectorEnv) and type(stack.gym_env) is not gym.vector.SyncVectorEnv:
+        if GymVector.accepts(instances.first):
             raise Unsupported("the vector env has to be stepped whole")
         if self._source.reads_infos and stack.is_remote:
             raise Unsupported("an info_dict_reader runs in the worker processes")

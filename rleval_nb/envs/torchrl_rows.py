@@ -50,9 +50,11 @@ class TorchRLRows(PipelineBatch):
     def _take_over(self, seats: Mapping[int, Seat], rows: int) -> None:
         self._seats, self._bases = seats, {row: stacks.unwrap(seat.env).base for row, seat in seats.items()}
         self._first = next(iter(self._bases.values()))
-        self._done_spec, self._state = self._first.full_done_spec, own_state.of(self._first)
-        if self._steps_whole and any(own_state.of(base) != self._state for base in self._bases.values()):
-            own_state.step_apart(self.instances)
+        self._done_spec = self._first.full_done_spec
+        if self._steps_whole:
+            self._state, *others = map(own_state.of, self._bases.values())
+            if any(state != self._state for state in others):
+                own_state.step_apart(self.instances)
 
     def _step_base(self, base: EnvBase, data: TensorDictBase) -> Any:
         return base._complete_done(self._done_spec, base._step(data))
