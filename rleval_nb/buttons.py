@@ -10,9 +10,9 @@ from weakref import WeakMethod
 from torch import nn
 
 from rleval_nb.engine.engine import Engine, Refused
-from rleval_nb.engine.requests import CONFIRMATION_EPISODES, Confirm, Replay, Score
-from rleval_nb.records import Recording
-from rleval_nb.rollout.job import Settings
+from rleval_nb.engine.requests import CONFIRMATION_EPISODES, Confirm, Replay, Score, Tasks
+from rleval_nb.engine.stopping import Stopper
+from rleval_nb.records import Evaluation, Recording
 from rleval_nb.snapshot.capture import Given, Sources
 from rleval_nb.snapshot.safe_points import SafePoints
 from rleval_nb.view import kernel
@@ -27,9 +27,9 @@ class Buttons:
     The evaluator owns this. Widgets and hooks hold it weakly.
     """
 
-    def __init__(self, engine: Engine, sources: Sources, *, settings: Settings, kernel_hook: bool) -> None:
-        self._engine, self._journal, self._sources, self._settings = engine, engine.journal, sources, settings
-        self.kernel_hook = kernel_hook
+    def __init__(self, engine: Engine, sources: Sources, stopper: Stopper, *, tasks: Tasks, kernel_hook: bool) -> None:
+        self._engine, self._journal, self._sources, self._tasks = engine, engine.journal, sources, tasks
+        self._stopper, self.kernel_hook = stopper, kernel_hook
         self.clicks: deque[float] = deque()
         self.is_attached = False
         self._subject: Given | Score = Given()
@@ -57,6 +57,7 @@ class Buttons:
         return self._sources.live_module(self._subject) if isinstance(self._subject, Given) else None
 
     def _new_cell(self) -> None:
+        self._stopper.pause()
         self.serve_clicks()
         if self.kernel_hook:
             with self._journal.reporting("Watching the policy for clicks"):
@@ -74,17 +75,20 @@ class Buttons:
 
     def _capture(self) -> Score:
         subject = self._subject
-        return Score.of(self._sources, subject, None, self._settings) if isinstance(subject, Given) else subject
+        return Score.of(self._sources, subject, None, self._tasks) if isinstance(subject, Given) else subject
 
     def _submit_click(self, request: Score) -> None:
         with suppress(IndexError, Refused):  # cancelled meanwhile, or the queue is full and the engine has said so
             self.clicks.popleft()
             self._engine.submit(request, "click")
 
-    def serve_clicks(self) -> bool:
-        """Call this where the weights are whole. Returns whether it evaluated the live weights."""
+    def look_for_commands(self) -> None:
         if self._kernel is not None:
             self._kernel.look_for_commands()
+
+    def serve_clicks(self) -> bool:
+        """Call this where the weights are whole. Returns whether it evaluated the live weights."""
+        self.look_for_commands()
         if not self.clicks or self._engine.on_own_thread:
             return False
         with self._serving, self._journal.reporting("A click"):
@@ -123,7 +127,16 @@ class Buttons:
 
     def confirm(self) -> None:
         with suppress(Refused):
-            self._engine.submit(Confirm.of(self._journal, None, CONFIRMATION_EPISODES), "click")
+            self._engine.submit(Confirm.of(self._journal, None, CONFIRMATION_EPISODES, self._tasks), "click")
 
-    def replay(self, result_id: int, episode: int) -> Future[Recording]:
-        return self._engine.submit(Replay.of(self._journal, self._journal.history.by_id[result_id], episode), "click")
+    def replay(self, result: Evaluation, episode: int) -> Future[Recording]:
+        return self._engine.submit(Replay.of(self._journal, result, episode, self._tasks), "click")
+
+    def stop_training(self) -> None:
+        self._stopper.press()
+
+    @property
+    def stopping(self) -> str | None:
+        if not self._stopper.is_asked:
+            return None
+        return "done" if self._journal.stop else "asked" if self._stopper.is_pressed else "possible"

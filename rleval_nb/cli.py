@@ -9,7 +9,8 @@ from pathlib import Path
 from rleval_nb import demo
 from rleval_nb.errors import EvaluationError, StoreError
 from rleval_nb.runs import load_run, report
-from rleval_nb.view.summary import interval_text, number
+from rleval_nb.view.summary import details
+from rleval_nb.view.words import interval_text, number
 
 _COLUMNS = "folder,name,evaluations,step,final,95% interval,best,at step,confirmed,failures"
 
@@ -20,7 +21,7 @@ def _printable(text: str) -> str:
 
 
 def _show(arguments: argparse.Namespace) -> int:
-    table = [_COLUMNS.split(",")]
+    table, below = [_COLUMNS.split(",")], list[str]()
     for folder in arguments.runs:
         history = load_run(folder)._history
         final, best = history.curve.final, history.best
@@ -29,9 +30,13 @@ def _show(arguments: argparse.Namespace) -> int:
         row += [f"{final.step:,}", number(final.mean), interval_text(final.interval)] if final else "---"
         row += [number(best.mean), f"{best.step:,}"] if best else "--"
         table.append([*row, number(confirmed.mean) if confirmed else "-", str(len(history.failures))])
+        if lines := details(history):
+            below += ["", f"{folder}:", *(f"  {line}" for line in lines)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for row in table:
         print(*((cell.ljust if i < 2 else cell.rjust)(widths[i]) for i, cell in enumerate(row)), sep="  ")
+    for line in below:
+        print(_printable(line))
     return 0
 
 

@@ -1,6 +1,6 @@
 """Whether one result, or one group of runs, is better than another."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -33,23 +33,31 @@ class Comparison:
         return f"Comparison(verdict={self.verdict!r}, {figures}, paired={self.paired})"
 
 
-def _differing(settings: Sequence[Mapping[str, object]]) -> list[str]:
+def _differing(evaluations: Sequence[Evaluation]) -> list[str]:
     """The settings that change what a return measures, among those that differ."""
+    settings = [each.settings for each in evaluations]
     names = {name for each in settings for name in each} - {"seed", "num_trajectories"}
-    return sorted(name for name in names if any(each.get(name) != settings[0].get(name) for each in settings))
+    found = sorted(name for name in names if any(each.get(name) != settings[0].get(name) for each in settings))
+    # Two tasks may differ in what no setting shows, such as a mass.
+    return found + ["task"] * (len({each.task for each in evaluations} - {None}) > 1)
 
 
 def _settings_warnings(evaluations: Sequence[Evaluation]) -> tuple[str, ...]:
-    names = [name for name in _differing([each.settings for each in evaluations]) if name != "seeding"]
+    names = [name for name in _differing(evaluations) if name != "seeding"]
     if not names:
         return ()
     text = f"The evaluation settings differ ({', '.join(names)}), so the scores may measure different things."
     return (str(Finding("settings-differ", text)),)
 
 
-def compare_evaluations(a: Evaluation, b: Evaluation) -> Comparison:
-    same_seeds = np.array_equal(a.episodes["seed"], b.episodes["seed"])
-    if same_seeds and not _differing([a.settings, b.settings]):
+def have_same_seeds(a: Evaluation, b: Evaluation) -> bool:
+    return np.array_equal(a.episodes["seed"], b.episodes["seed"])
+
+
+def compare_evaluations(a: Evaluation, b: Evaluation, paired: bool | None = None) -> Comparison:
+    if paired and not have_same_seeds(a, b):
+        raise ValueError("paired=True needs results with equal seeds. Give both the same seed and num_trajectories.")
+    if paired or (paired is None and have_same_seeds(a, b) and not _differing([a, b])):
         differences = a.returns - b.returns
         return Comparison(stats.mean(differences), stats.t_interval(differences), paired=True)
     return Comparison(a.mean - b.mean, stats.welch_interval(a.returns, b.returns), False, _settings_warnings([a, b]))

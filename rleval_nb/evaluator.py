@@ -1,14 +1,14 @@
-"""The evaluator: the public calls, and the wiring of the parts behind them."""
+"""The evaluator's public calls."""
 
 from __future__ import annotations
 
 import os
 import warnings
-import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -17,27 +17,25 @@ from tensordict.nn import composite_lp_aggregate
 from torch import nn
 from torchrl.envs import EnvBase, ExplorationType
 
-from rleval_nb import options
-from rleval_nb.buttons import Buttons
-from rleval_nb.engine import endings, subscribers
-from rleval_nb.engine.backlog import BUSY_POLICIES, Origin
-from rleval_nb.engine.engine import Engine, Refused
-from rleval_nb.engine.requests import CONFIRMATION_EPISODES, Confirm, Replay, Request, Score, T
+from rleval_nb import options, task
+from rleval_nb.checkpoints import Series
+from rleval_nb.engine import subscribers
+from rleval_nb.engine.backlog import BUSY_POLICIES
+from rleval_nb.engine.engine import Refused, WasCancelled
+from rleval_nb.engine.requests import CONFIRMATION_EPISODES, Confirm, Replay, Request, Score
 from rleval_nb.engine.scoring import Scorer, episode_table
-from rleval_nb.envs.instances import IS_TRAINING_ENV
-from rleval_nb.envs.registry import is_env
 from rleval_nb.errors import EvaluationError, require_extra
 from rleval_nb.normalizers.registry import kind_of
-from rleval_nb.records import Event, Finding, Key, Notice, Tags, Takeover
+from rleval_nb.records import Finding, Key, Notice, Tags
 from rleval_nb.result import ReplayResult, Result
-from rleval_nb.rollout.job import Outcome, Settings, WorkerConfig
-from rleval_nb.run import opening
+from rleval_nb.rollout.job import Outcome, WorkerConfig
 from rleval_nb.runs import Run
 from rleval_nb.snapshot.capture import Given, Sources, WeightsLike
+from rleval_nb.snapshot.checkpoint_files import Paths
 from rleval_nb.snapshot.snapshot import Snapshot
-from rleval_nb.view.display import Presenter
-from rleval_nb.view.progress_bar import progress_bar
+from rleval_nb.view.progress_bar import files_bar
 from rleval_nb.view.summary import as_text
+from rleval_nb.wiring import WeightsDict, Wiring
 from rleval_nb.workers.backends import BACKENDS, Backend
 
 if TYPE_CHECKING:
@@ -45,27 +43,13 @@ if TYPE_CHECKING:
 
     from rleval_nb.view.dashboard import Dashboard
 
-WeightsDict = Mapping[str, object]
 
-
-def _make_way(
-    evaluator: weakref.ref[Evaluator], engine: weakref.ref[Engine], warner: subscribers.Warner, event: Event
-) -> None:
-    if isinstance(event, Takeover):
-        ending = ("a newer evaluator took over", endings.TAKEOVER_SECONDS)
-        if (earlier := evaluator()) is not None:
-            earlier._end(*ending, restores=False)
-        elif (busy := engine()) is not None:
-            endings.end(busy, *ending)
-            busy.journal.release(restores=False)
-        warner.warn(has_dashboard=False)
-
-
-class Evaluator:
+class Evaluator(Wiring):
     """Scores copies of a policy in the background while it trains. Display it for a live dashboard.
 
     Args:
         env: A function that builds a TorchRL env, a Gymnasium env or a VecEnv (best), a Gymnasium id, or an env.
+            Or a Task, or a dict from names to any of these. Each snapshot is scored on all. The first is the headline.
         policy: The live policy, which is only read: a TensorDictModule, an nn.Module, a callable on a tensordict, or
             a Stable-Baselines3 model. With ``act``, any state, such as a table or a tuple of networks, or None.
         act: Called as ``act(copy_of_policy, observation)``, or ``act(observation)`` without a policy, for one action.
@@ -84,6 +68,11 @@ class Evaluator:
         run_dir, name: A folder that stores the run, and its label. Giving the folder again continues the run.
         logger, on_result: Get each result on the background thread: through ``log_scalar``, and as a TensorDict.
         success_key: The entry of the env, or the key of its ``info``, that marks success.
+        reset_options: What Gymnasium's ``reset`` gets as ``options``.
+        info_metrics: Maps a key of ``info``, or an entry of the env, to "sum", "mean", "min", "max" or "last" over an
+            episode's steps. Each becomes a key of the result, with an interval in the views.
+        timeout: The seconds after which the evaluation of a task fails.
+        best_by: The result's key, without the prefix, that ``run.best`` and ``should_stop`` go by. Higher is better.
         tags: A dict of strings and numbers that describes the run. None leaves those of a stored run.
         keep_best, keep_mb: Snapshots are kept of so many best results, the latest and the pinned, and of others
             while those fit in so many megabytes. None means 3 and 100, or what a stored run was last given.
@@ -128,6 +117,10 @@ class Evaluator:
         tags: Tags | None = None,
         logger: subscribers.Logger | None = None,
         success_key: Key | None = None,
+        reset_options: Mapping[str, Any] | None = None,
+        info_metrics: Mapping[Any, str] | None = None,
+        timeout: float | None = None,
+        best_by: str = "reward",
         keep_best: int | None = None,
         keep_mb: float | None = None,
         feature_names: Mapping[Any, Sequence[str]] | Sequence[str] | None = None,
@@ -171,61 +164,57 @@ class Evaluator:
             init_fn=init_fn,
             ray_options={"num_gpus": num_gpus, **(ray_kwargs or {})},
         )
-        settings = self._settings = Settings(
-            num_trajectories=(episodes := options.whole_number("num_trajectories", num_trajectories, 1)),
-            seed=options.whole_number("seed", seed, 0),
-            max_steps=options.optional_number("max_steps", max_steps, 1),
-            exploration_type=options.exploration_name(exploration_type),
-            num_envs=(num_envs := options.optional_number("num_envs", num_envs, 1)),
-            batch_size=num_envs
-            or (1 if agent and agent.acts_on_rows(policy) else options.default_batch_size(episodes)),
+        tasks = task.resolve(
+            env,
+            workers.name,
+            num_trajectories=num_trajectories,
+            max_steps=max_steps,
+            seed=seed,
+            exploration_type=exploration_type,
+            success_key=success_key,
+            reset_options=reset_options,
+            info_metrics=info_metrics,
+            timeout=timeout,
         )
-        self._every, self._ticked = options.optional_number("every", every, 1), 0
-        kept = {"keep_best": options.check_keep_best(keep_best), "keep_mb": options.check_keep_mb(keep_mb)}
+        num_envs = options.optional_number("num_envs", num_envs, 1)
+        acts_on_rows = agent is not None and agent.acts_on_rows(policy)
+        settings = [task.settings_of(name, each, num_envs, acts_on_rows) for name, each in tasks.items()]
+        self._every = options.optional_number("every", every, 1)
         labels = {"name": None if name is None else str(name), "tags": options.check_tags(tags)}
-        config = WorkerConfig(
-            env=options.checked_env(env, workers.name),
+        kept = {"keep_best": options.check_keep_best(keep_best), "keep_mb": options.check_keep_mb(keep_mb)}
+        common = partial(
+            WorkerConfig,
             policy=agent and agent.template(policy),
             agent=agent,
             policy_factory=policy_factory,
             device=None if device is None else str(torch.device(device)),
             reward_keys=options.next_keys("reward_keys", reward_keys, "reward"),
             done_keys=options.next_keys("done_keys", done_keys, "done"),
-            success_key=None if success_key is None else options.next_key("success_key", success_key),
             keeps_steps=metrics_fn is not None,
             dump_video=dump_video,
             aggregates_log_probs=bool(composite_lp_aggregate()),
         )
         scorer = Scorer(
-            config=config,
+            configs={name: task.config_of(each, common) for name, each in tasks.items()},
             backend=workers.name,
             metrics_fn=metrics_fn,
             feature_names=options.check_feature_names(feature_names),
             log_prefix=str(log_prefix),
             mute=muted,
+            best_by=options.check_best_by(best_by, str(log_prefix)),
         )
-        self._sources = Sources(policy, train_env)
-        if train_env is None and is_env(env) and self._sources.is_training_env(env):  # the model's own
-            raise EvaluationError(IS_TRAINING_ENV)
-        worker = workers.worker_factory(config, self._sources.is_training_env)
-
-        # All arguments are good, so an earlier evaluator can now be asked to make way.
-        with opening.opened(run_dir, settings.recorded | config.recorded, muted, **labels, **kept) as journal:
-            idle_seconds = 120 if backend == "thread" else 900
-            engine = Engine(journal, scorer, worker=worker, busy_policy=busy_policy, idle_seconds=idle_seconds)
-            self._journal, self._engine, self._run, self._warner = journal, engine, Run(journal), subscribers.Warner()
-            self._buttons = Buttons(engine, self._sources, settings=settings, kernel_hook=kernel_hook)
-            self._presenter = Presenter(journal, weakref.ref(self._buttons))
-            if on_result is not None:
-                journal.subscribe(partial(subscribers.call_back, on_result), "on_result")
-            if logger is not None:
-                journal.subscribe(partial(subscribers.log, logger), "The logger")
-            journal.subscribe(partial(_make_way, weakref.ref(self), weakref.ref(engine), self._warner), "Shutting down")
-            journal.subscribe(self._warner, "The warnings")
-            weakref.finalize(self, engine.rest).atexit = False
-            if backend != "thread":
-                engine.start()
-            self._warn()
+        super().__init__(
+            Sources(policy, train_env),
+            settings,
+            scorer,
+            workers,
+            busy_policy=busy_policy,
+            run_dir=run_dir,
+            opening_fields=labels | kept,
+            on_result=on_result,
+            logger=logger,
+            kernel_hook=kernel_hook,
+        )
 
     @property
     def run(self) -> Run:
@@ -236,45 +225,6 @@ class Evaluator:
     def pending(self) -> bool:
         """Whether anything is running or waiting."""
         return self._engine.pending
-
-    def _warn(self, had_dashboard: bool = False) -> None:
-        if not self._engine.on_own_thread:
-            self._warner.warn(had_dashboard or self._presenter.is_displayed)
-
-    def _given(
-        self, weights: object, step: object, weights_dict: WeightsDict | None, call: str | None = None
-    ) -> tuple[Given, int | None]:
-        given, number = self._sources.given(weights, weights_dict), options.optional_number("step", step, 0)
-        if number is not None and not isinstance(given.policy, Snapshot):
-            self._sources.step = number
-        if call and number is not None and not self._sources.is_old(given):
-            self._sources.rewinds.note(call, number)
-        return given, number
-
-    def _meanwhile(self, redraw: Callable[[], object] = bool) -> None:
-        redraw()
-        self._buttons.serve_clicks()
-        if self._engine.is_hanging:
-            self._warn()
-
-    def _call(self, request: Request[T]) -> T:
-        with progress_bar(self._journal) as redraw:
-            value = self._engine.call(request, partial(self._meanwhile, redraw))
-        self._warn()
-        return value
-
-    def _submit(self, origin: Origin, given: Given, step: int | None) -> None:
-        try:
-            self._engine.admit(origin)
-        except Refused:
-            self._sources.remember(given)
-            raise
-        if not given.is_live:
-            self._buttons.follow(Given())  # lets go of the last copy, before the next is made
-        request = Score.of(self._sources, given, step, self._settings)
-        if not given.is_live:
-            self._buttons.follow(replace(request, is_repeat=True))
-        self._engine.submit(request, origin)
 
     def evaluate(
         self, weights: WeightsLike | None = None, step: int | None = None, *, weights_dict: WeightsDict | None = None
@@ -290,7 +240,7 @@ class Evaluator:
             EvaluationError: There is no number. The message says why, and ``run.failures`` keeps it.
         """
         given, step = self._given(weights, step, weights_dict, "evaluate")
-        return Result(self._call(Score.of(self._sources, given, step, self._settings)))
+        return Result(self._call(Score.of(self._sources, given, step, self._tasks)))
 
     def trigger_eval(
         self, weights: WeightsLike | None = None, step: int | None = None, *, weights_dict: WeightsDict | None = None
@@ -318,19 +268,35 @@ class Evaluator:
             self._warn()
         return admission == "accept"
 
-    def tick(self, step: int) -> None:
+    def tick(self, step: int, batch: object = None, scalars: Mapping[Any, Any] | TensorDictBase | None = None) -> None:
         """The one line in a training loop: notes the ``step``, evaluates if ``every`` says so, and serves a click.
 
-        It does not wait: results go to ``run``, and failures become warnings. A step that is no whole number raises.
+        It does not wait: results go to ``run``, and failures become warnings.
+
+        Args:
+            step: A whole number.
+            batch: A TorchRL batch, or the ``info`` of an env with RecordEpisodeStatistics. Give each once, in order.
+                The episodes that end in it become the training return.
+            scalars: Names with numbers or tensors, such as losses. Each gets a curve, and ``run.training()`` has them.
+
+        Raises:
+            TypeError, ValueError: An argument is of a wrong kind. A single value that cannot be read is a warning.
         """
         if type(step) is not int or not 0 <= step <= options.MAX_WHOLE:
             step = options.whole_number("step", step, 0)
         every, buttons = self._every, self._buttons
         previous, self._ticked, self._sources.step = self._ticked, step, step
+        if previous is None or step < previous:
+            previous = 0
+            self._tracker.rewind(step)
         self._sources.rewinds.note("tick", step)
+        if batch is not None:
+            self._tracker.add_batch(step, batch)
+        if scalars is not None:
+            self._tracker.add_scalars(step, scalars)
         if self._warner.unheard:
             self._warn()
-        if every is not None and step // every > (previous // every if step >= previous else 0):
+        if every is not None and step // every > previous // every:
             buttons.follow(Given())
             if not buttons.serve_clicks():  # a click at this instant is the same evaluation
                 with suppress(Refused):
@@ -338,23 +304,67 @@ class Evaluator:
         elif buttons.is_attached or buttons.clicks:
             buttons.serve_clicks()
 
-    def callback(self) -> BaseCallback:
+    def should_stop(self, target: float | None = None, patience: int | None = None) -> bool:
+        """Whether the training loop should end. It never waits, and ``run.stop_reason`` says why it should.
+
+        It is also true once "Stop training" is pressed, which the dashboard shows from the first call on.
+
+        Args:
+            target: A value of ``best_by``. A result that reaches it is scored again in the background on 100 fresh
+                seeds, and is confirmed if the lower end of that interval reaches it too.
+            patience: How many evaluations in a row may bring no new best.
+        """
+        target, patience = options.check_target(target), options.optional_number("patience", patience, 1)
+        self._buttons.look_for_commands()
+        step = self._sources.step
+        stops = self._stopper.should_stop(target, patience, self._engine.count if step is None else step)
+        if self._warner.unheard:
+            self._warn()
+        return stops
+
+    def callback(self, target: float | None = None, patience: int | None = None) -> BaseCallback:
         """A callback for the ``learn`` of the Stable-Baselines3 model that this evaluates.
 
-        It ticks at each step, waits for the final policy's score, and writes results to the model's logger.
+        It ticks with the training returns and the logger's scalars, ends training when ``should_stop(target,
+        patience)`` says so, waits for the final policy's score, and writes results to the model's logger.
         """
         require_extra("stable_baselines3", "sb3", "callback()")
-        from rleval_nb.sb3_callback import EvaluatorCallback
+        from rleval_nb.sb3_callback import Calls, EvaluatorCallback
 
-        return EvaluatorCallback(self._journal, begin=self._sources.follow, tick=self.tick, end=self._end_learning)
+        rule = options.check_target(target), options.optional_number("patience", patience, 1)
+        calls = Calls(self._begin_learning, self.tick, partial(self.should_stop, *rule), self._end_learning)
+        return EvaluatorCallback(self._journal, calls)
 
-    def _end_learning(self, step: int) -> None:
-        given, _ = self._given(None, step, None, "tick")
-        self._buttons.follow(given)
-        with suppress(Refused):  # it is never skipped, and its failure is a warning
-            self._submit("callback", given, step)
-        self._wait(None)
-        self._warn()
+    def evaluate_checkpoints(
+        self, paths: Paths, load: Callable[[Path], object] | None = None, step: Callable[[Path], int] | None = None
+    ) -> list[Result]:
+        """Scores saved weights in the order of their steps, one file in memory at a time, and returns the results.
+
+        A file that gives no number is a warning and an entry of ``run.failures``. A notebook gets the dashboard.
+
+        Args:
+            paths: A pattern such as "ckpt/*.pt", a folder, or a list of files.
+            load: Gives what ``weights`` or ``weights_dict`` takes. The default reads a Snapshot, safetensors, a state
+                dict with ``weights_only=True``, the policy in a Stable-Baselines3 zip, or a NumPy array.
+            step: Gives a file's step. The default is the last number in its name.
+
+        Raises:
+            FileNotFoundError, ValueError: There is no file, or none has a step.
+        """
+        series, results = Series(paths, load, step), list[Result]()
+        self._presenter.display_once()
+        with files_bar(len(series)) as advance, suppress(WasCancelled):
+            for read in series.requests(self._sources, self._tasks, self._journal.history.curve):
+                try:
+                    results.append(self._run._result(self._engine.call(read(), self._meanwhile).summary()))
+                except WasCancelled:
+                    raise
+                except EvaluationError:
+                    pass
+                self._warn()
+                advance()
+        self._presenter.refresh_fallback()
+        return results
 
     def poll(self, timeout: float | None = 0) -> Result | None:
         """The oldest unread result of a ``trigger_eval``, or None if none comes within ``timeout`` seconds."""
@@ -370,11 +380,6 @@ class Evaluator:
         self._wait(timeout)
         return self.poll()
 
-    def _wait(self, timeout: float | None) -> None:
-        self._buttons.serve_clicks()
-        self._engine.wait_until(lambda: not self.pending, timeout, self._meanwhile)
-        self._presenter.refresh_fallback()
-
     def cancel(self) -> None:
         """Drops whatever is running or waiting, within one env step."""
         self._buttons.cancel()
@@ -385,18 +390,6 @@ class Evaluator:
         What is pending gets ``timeout`` seconds, and is then dropped. It warns of that, and of all else unheard.
         """
         self._end("shutdown() was called", options.check_timeout(timeout))
-
-    def _end(self, reason: str, timeout: float | None, waits: bool = True, restores: bool = True) -> None:
-        had_dashboard = self._presenter.is_displayed
-        if waits:
-            self._buttons.serve_clicks()
-        try:
-            endings.end(self._engine, reason, timeout, self._buttons.serve_clicks, waits)
-        finally:
-            self._buttons.clicks.clear()
-            self._journal.release(restores)
-            self._presenter.close()
-        self._warn(had_dashboard)
 
     def __enter__(self) -> Self:
         return self
@@ -418,13 +411,18 @@ class Evaluator:
 
         Returns:
             A Result that is in ``run.results``, but stays out of the curve, of ``best`` and of loggers.
+            All tasks are scored, and it is that of the task which ``result`` is of.
 
         Raises:
             EvaluationError: There is no result yet, its snapshot was not kept, or the evaluation failed.
         """
         chosen = None if result is None else self._run._find(result)
         episodes = options.whole_number("num_trajectories", num_trajectories, 1)
-        return Result(self._call(Confirm.of(self._journal, chosen, episodes)))
+        confirmation = self._call(Confirm.of(self._journal, chosen, episodes, self._tasks))
+        is_later_task = chosen is not None and chosen is not self._journal.history.by_id[chosen.id]
+        if (own := confirmation.on_task(chosen.task if chosen and is_later_task else None)) is None:
+            raise EvaluationError(self._journal.history.failures[-1].message)
+        return Result(own)
 
     def replay(self, result: Result, episode: int) -> ReplayResult:
         """Plays the episode of ``result`` with this index again, from its snapshot and seed.
@@ -436,7 +434,8 @@ class Evaluator:
             EvaluationError: The snapshot was not kept, or the env cannot render.
             IndexError, ImportError: There is no such episode, or the video extra is not installed.
         """
-        request = Replay.of(self._journal, self._run._find(result), options.whole_number("episode", episode, 0))
+        chosen, index = self._run._find(result), options.whole_number("episode", episode, 0)
+        request = Replay.of(self._journal, chosen, index, self._tasks)
         if (recording := self._call(request)).mismatch:
             self._journal.publish(Notice(recording.mismatch))
         self._warn()
@@ -450,7 +449,7 @@ class Evaluator:
         weights_dict: WeightsDict | None = None,
         seed: int | None = None,
     ) -> TensorDictBase:
-        """As ``evaluate``, from another first ``seed`` if one is given. No result is recorded or logged.
+        """As ``evaluate`` on the headline, from another first ``seed`` if one is given. Nothing is recorded or logged.
 
         Returns:
             As in TorchRL, a row for each episode: "episode_reward", "episode_length", "truncated" and "env_index".
@@ -462,11 +461,11 @@ class Evaluator:
             raise RuntimeError(
                 "evaluate_episodes() cannot run while an async evaluation is pending. Call wait() first."
             )
-        first = self._settings.seed if seed is None else options.whole_number("seed", seed, 0)
-        settings = replace(self._settings, seed=first)
-        score = Score.of(self._sources, *self._given(weights, step, weights_dict), settings)
+        first = self._tasks[0].seed if seed is None else options.whole_number("seed", seed, 0)
+        tasks = [replace(self._tasks[0], seed=first)]
+        score = Score.of(self._sources, *self._given(weights, step, weights_dict), tasks)
         step = self._engine.count if score.counted else score.step
-        outcome: Outcome = self._call(Request(snapshot=score.snapshot, step=step, counted=False, settings=settings))
+        outcome: Outcome = self._call(Request(snapshot=score.snapshot, step=step, counted=False, tasks=tasks))
         for finding in dict.fromkeys(finding for finding in outcome.findings if not finding.is_note):
             self._journal.publish(Notice(finding))
         self._warn()
@@ -487,7 +486,7 @@ class Evaluator:
     def state_dict(self) -> dict[str, Any]:
         """The step counters, for a checkpoint. Raises RuntimeError while anything is pending or unread."""
         self._check_settled("Evaluator checkpointing requires no pending, queued, or unread results")
-        return {"step_counter": self._engine.count, "step": self._sources.step, "ticked": self._ticked}
+        return {"step_counter": self._engine.count, "step": self._sources.step, "ticked": self._ticked or 0}
 
     def load_state_dict(self, state_dict: Mapping[str, object]) -> None:
         """Restores the counters from a ``state_dict``. Raises RuntimeError while anything is pending or unread."""
@@ -497,6 +496,7 @@ class Evaluator:
         self._engine.count, self._sources.step, self._ticked = count, step, ticked
         if step is not None:
             self._sources.rewinds.restore(step, {"tick": ticked})
+        self._tracker.rewind(min(ticked + 1, options.MAX_WHOLE))
 
     def dashboard(self) -> Dashboard:
         """The live widget, which is also what displaying the evaluator shows."""

@@ -1,10 +1,13 @@
 """Checks the evaluator's arguments."""
 
+import copy
 import json
 import math
 import numbers
+import re
 import sys
 import threading
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -22,8 +25,11 @@ from rleval_nb.agents.registry import kind_of
 from rleval_nb.checks.registry import all_codes
 from rleval_nb.envs.registry import is_env
 from rleval_nb.records import Key, Tags, as_key, key_label, key_parts
+from rleval_nb.result import BUILT_IN_METRICS, EPISODE_COLUMNS, SUCCESS_RATES
+from rleval_nb.rollout.info_metrics import REDUCTIONS
 
 MAX_BATCH_SIZE = 32
+_MAX_RECORDED = 32  # elements of an array among reset_options
 MAX_WHOLE = 2**63 - 1  # what a table's column holds, for seeds and steps
 LIMITS = {"num_trajectories": 1_000_000, "num_envs": 65_536}
 MAX_WORKERS = {"thread": MAX_WHOLE, "process": 256, "ray": 4_096}  # the thread back end has an error of its own
@@ -192,6 +198,71 @@ def check_timeout(timeout: object) -> float | None:
     if not isinstance(number, int | float) or number != number:
         raise TypeError(f"timeout must be a number of seconds or None, not {timeout!r}.")
     return number
+
+
+def _real(name: str, value: object, kind: str) -> float:
+    if isinstance(number := _scalar(value), bool) or not isinstance(number, numbers.Real):
+        raise TypeError(f"{name} must be {kind} or None, not {value!r}.")
+    return float(number)
+
+
+def check_time_limit(timeout: object) -> float | None:
+    if timeout is None or (seconds := _real("timeout", timeout, "a number of seconds")) == math.inf:
+        return None
+    if not seconds > 0:
+        raise ValueError(f"timeout must be above 0 seconds, not {timeout!r}. For no limit, pass None.")
+    return seconds
+
+
+def check_target(target: object) -> float | None:
+    if target is None:
+        return None
+    if not math.isfinite(number := _real("target", target, "a number")):
+        raise ValueError(f"target must be a finite number, not {target!r}. For no target, pass None.")
+    return number
+
+
+def check_best_by(key: object, log_prefix: str) -> str:
+    if not isinstance(key, str) or not key:
+        raise TypeError(f"best_by must be a key of a result, such as 'reward' or 'success_rate', not {key!r}.")
+    return key.removeprefix(f"{log_prefix}/")
+
+
+def check_reset_options(given: object) -> dict[str, Any] | None:
+    if given is not None and not isinstance(given, Mapping):
+        raise TypeError(f"reset_options must be a dict, as for Gymnasium's reset(options=...), not {given!r}.")
+    try:
+        return None if given is None else copy.deepcopy(dict(given))
+    except Exception as error:
+        raise TypeError(f"reset_options cannot be copied for each episode ({error}). Pass plain values.") from error
+
+
+def as_recorded(value: Any) -> object:
+    """In JSON, and the same in every process, so that results under equal options belong together."""
+    if isinstance(value, Mapping):
+        return {str(key): as_recorded(each) for key, each in value.items()}
+    if hasattr(value, "tolist") and math.prod(getattr(value, "shape", ())) > _MAX_RECORDED:
+        return f"an array of shape {tuple(value.shape)}, with checksum {zlib.crc32(repr(value.tolist()).encode())}"
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple | set | frozenset):
+        return [as_recorded(each) for each in (value if isinstance(value, list | tuple) else sorted(value, key=repr))]
+    if value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value)):
+        return value
+    return re.sub(r" at 0x[0-9a-f]+", "", repr(value))
+
+
+def check_info_metrics(metrics: object) -> dict[Key, str]:
+    if not isinstance(metrics := {} if metrics is None else metrics, Mapping):
+        raise TypeError(f"info_metrics must map keys to reductions, as in {{'cost': 'sum'}}, not {metrics!r}.")
+    choices = list(REDUCTIONS)
+    return {next_key("info_metrics", k): one_of(f"info_metrics[{k!r}]", how, choices) for k, how in metrics.items()}
+
+
+def check_metric_names(metrics: Iterable[Key], success_key: object) -> None:
+    taken = BUILT_IN_METRICS | EPISODE_COLUMNS | (SUCCESS_RATES.keys() if success_key else set())
+    for name in (name for name in map(key_label, metrics) if name in taken):
+        cure = "Give it another name in a wrapper."
+        raise ValueError(f"info_metrics names {name!r}, which is a key or a column that results have already. {cure}")
 
 
 def check_mute(mute: Iterable[str]) -> frozenset[str]:

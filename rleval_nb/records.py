@@ -15,6 +15,8 @@ Key = str | tuple[str, ...]
 
 Tags = Mapping[str, str | float]
 
+TRAINING_RETURN = "return"  # the name of the curve of training's episodes
+
 # Statistics of more features than this are recorded and shown in groups. The snapshot has them whole.
 MAX_FEATURES = 512
 FEATURE_GROUPS = 64
@@ -144,7 +146,7 @@ class Evaluation:
     back_to: int | None = None  # the lowest step that training went back to, since the result before
     task: str | None = None
     other_tasks: tuple["Evaluation", ...] = ()  # the same snapshot's, after this one
-    info: Mapping[str, np.ndarray] = field(default_factory=dict)  # a figure for each episode
+    info: Mapping[str, np.ndarray] = field(default_factory=dict)  # a figure for each episode, or NaN
     unmeasured: Mapping[str, Sequence[int]] = field(default_factory=dict)  # by success field, the episodes without one
     weights_checksum: int | None = None  # of a sample of them
     slowest_part: str | None = None  # in words, if one took over half of the time
@@ -154,6 +156,23 @@ class Evaluation:
         """What a run holds of it, which does not grow with the size of an observation."""
         normalizers, others = ((*(each.summary() for each in part),) for part in (self.normalizers, self.other_tasks))
         return replace(self, normalizers=normalizers, other_tasks=others)  # type: ignore[arg-type]
+
+    def numbered(self, result_id: int, segment: int) -> "Evaluation":
+        others = tuple(each.numbered(result_id, segment) for each in self.other_tasks)
+        return replace(self, id=result_id, segment=segment, other_tasks=others)
+
+    @property
+    def parts(self) -> tuple["Evaluation", ...]:
+        """One for each task, the headline first."""
+        return self, *self.other_tasks
+
+    def on_task(self, task: str | None) -> "Evaluation | None":
+        """None stands for the headline."""
+        return self if task is None else next((each for each in self.parts if each.task == task), None)
+
+    @property
+    def is_checkpoint(self) -> bool:
+        return "checkpoint" in self.provenance
 
     @property
     def returns(self) -> np.ndarray:
@@ -192,6 +211,13 @@ class Failure:
     task: str | None = None
 
 
+Address = tuple[int | str, ...]
+
+
+def address_of(result_id: int, episode: int, task: str | None) -> Address:
+    return (result_id, episode) if task is None else (result_id, episode, task)
+
+
 @dataclass(frozen=True, eq=False)
 class Recording:
     """One episode played again, as a video."""
@@ -203,8 +229,12 @@ class Recording:
     result_id: int = 0
     episode: int = 0
     recorded_return: float = 0.0
-    task: str | None = None
+    task: str | None = None  # None for its result's headline
     media_type: str = "video/webm"
+
+    @property
+    def address(self) -> Address:
+        return address_of(self.result_id, self.episode, self.task)
 
     @property
     def mismatch(self) -> Finding | None:
@@ -296,6 +326,25 @@ class Training:
     values: np.ndarray
     details: Mapping[str, Any] = field(default_factory=dict)
 
+    def whole(self) -> "Training":
+        """Use this to read one of a history's events, which may have put its arrays aside."""
+        return self
+
+
+@dataclass(frozen=True)
+class Rewind:
+    """Training's steps went back, so its own curves from ``step`` on are an earlier attempt."""
+
+    step: int
+
+
+@dataclass(frozen=True)
+class StopRule:
+    """Training goes on, until one of these holds."""
+
+    target: float | None = None
+    patience: int | None = None
+
 
 @dataclass(frozen=True)
 class Stop:
@@ -334,6 +383,13 @@ class Status:
     episodes: Sequence[tuple[float, int]] = ()
     waiting: int = 0
     hang: Notice | None = None  # for as long as it makes no progress
+    task: str | None = None
+    task_of: tuple[int, int] = (0, 1)  # the task's index, and how many there are
+    checkpoint_of: tuple[int, int] | None = None  # likewise
+
+
+class Preview:
+    """Training's curves have grown, ahead of their stored events."""
 
 
 class Takeover:
@@ -341,5 +397,6 @@ class Takeover:
 
 
 _Played = Evaluation | Failure | Recording | Missed | Dropped
-StoredEvent = _Played | Opening | Pin | Baseline | Snapshots | Training | Stop | Unknown
-Event = StoredEvent | Status | Notice | Takeover
+_Trained = Training | Rewind | StopRule | Stop
+StoredEvent = _Played | Opening | Pin | Baseline | Snapshots | _Trained | Unknown
+Event = StoredEvent | Status | Notice | Preview | Takeover

@@ -6,6 +6,7 @@ import html
 import io
 import math
 from collections.abc import Callable, Sequence, Set
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -13,9 +14,11 @@ import numpy as np
 
 from rleval_nb import stats
 from rleval_nb.errors import require_extra
-from rleval_nb.records import Evaluation, Normalizer, Recording
+from rleval_nb.findings import topic
+from rleval_nb.records import EPISODE, Evaluation, Normalizer, Recording
 
 BUILT_IN_METRICS = frozenset({"reward", "reward_std", "num_episodes", "episode_length", "fps", "step"})
+EPISODE_COLUMNS = frozenset({"id", "segment", "confirmation", "task", "episode", "on_curve", *(EPISODE.names or ())})
 SUCCESS_RATES = {"success_rate": "succeeded", "success_rate_at_end": "succeeded_at_end"}
 
 
@@ -34,6 +37,12 @@ def success_flags(evaluation: Evaluation) -> dict[str, np.ndarray]:
     return {name: flags for name, field in rates.items() if len(flags := evaluation.successes(field))}
 
 
+def info_figures(evaluation: Evaluation) -> dict[str, np.ndarray]:
+    """For each of ``info_metrics`` that was measured, the figures that it is the mean of."""
+    found = {name: values[np.isfinite(values)] for name, values in evaluation.info.items()}
+    return {name: values for name, values in found.items() if len(values)}
+
+
 def _metrics(evaluation: Evaluation) -> dict[str, float]:
     episodes = evaluation.episodes
     frames = sum(episodes["length"].tolist())
@@ -47,7 +56,44 @@ def _metrics(evaluation: Evaluation) -> dict[str, float]:
         **{name: stats.mean(flags) for name, flags in success_flags(evaluation).items()},
         **agent_metrics(evaluation),
         **evaluation.metrics,
+        **{name: stats.mean(values) for name, values in info_figures(evaluation).items()},
     }
+
+
+def all_metrics(evaluation: Evaluation) -> dict[str, float]:
+    """A Result's numbers, without the prefix."""
+    others = {f"{each.task}/{k}": v for each in evaluation.other_tasks for k, v in _metrics(each).items()}
+    return _metrics(evaluation) | others
+
+
+def rank(evaluation: Evaluation, key: str) -> tuple[float, float]:
+    """Higher is better. One without a number for ``key`` comes last."""
+    value = evaluation.mean if key == "reward" else all_metrics(evaluation).get(key, math.nan)
+    return -math.inf if math.isnan(value) else value, evaluation.mean
+
+
+def interval_of(evaluation: Evaluation, key: str) -> stats.Interval | None:
+    """None for a number that is no mean over episodes, or is one over a single episode."""
+    if (flags := success_flags(evaluation).get(key)) is not None:
+        return stats.wilson_interval(flags)
+    samples = {"reward": evaluation.returns, "episode_length": evaluation.episodes["length"]}
+    for group, returns in evaluation.agent_returns.items():
+        samples |= {f"reward/{group}/{agent}": each for agent, each in enumerate(returns.T)}
+        samples[f"reward/{group}"] = returns.mean(axis=1)
+    if (values := (samples | info_figures(evaluation)).get(key)) is not None:
+        return stats.t_interval(values)
+    others = (each for each in evaluation.other_tasks if key.startswith(f"{each.task}/"))
+    return next((interval_of(each, key.removeprefix(f"{each.task}/")) for each in others), None)
+
+
+def named_findings(evaluation: Evaluation, notes: bool) -> list[str]:
+    """The headline's warnings or notes, and under its name any that only another task has."""
+    found = list(evaluation.notes if notes else evaluation.warnings)
+    shared = set(map(topic, found)) if evaluation.other_tasks else set()
+    for each in evaluation.other_tasks:
+        own = each.notes if notes else each.warnings
+        found += [f"In task '{each.task}': {text}" for text in own if topic(text) not in shared]
+    return found
 
 
 class Result(dict[str, Any]):
@@ -63,7 +109,7 @@ class Result(dict[str, Any]):
     def __init__(
         self, evaluation: Evaluation, whole: Callable[[Evaluation], Sequence[Normalizer]] | None = None
     ) -> None:
-        super().__init__({f"{evaluation.log_prefix}/{k}": v for k, v in _metrics(evaluation).items()})
+        super().__init__({f"{evaluation.log_prefix}/{k}": v for k, v in all_metrics(evaluation).items()})
         self._evaluation, self._whole = evaluation, whole
         episodes = evaluation.episodes
         self.id: int = evaluation.id
@@ -81,6 +127,12 @@ class Result(dict[str, Any]):
     def __getstate__(self) -> dict[str, Any]:
         """A copy is cut off from its run."""
         return {**vars(self), "normalizers": self.normalizers, "_whole": None}
+
+    @property
+    def tasks(self) -> dict[str, "Result"]:
+        """Each named task's own Result, the headline's first. A task that failed has none."""
+        parts = (replace(self._evaluation, other_tasks=()), *self._evaluation.other_tasks)
+        return {each.task: Result(each, self._whole) for each in parts if each.task is not None}
 
     @cached_property
     def normalizers(self) -> list[Normalizer]:
@@ -135,6 +187,7 @@ class ReplayResult:
 
     def __repr__(self) -> str:
         which = f"episode {self._recording.episode} of result {self._recording.result_id}"
+        which += "" if self._recording.task is None else f" on {self._recording.task!r}"
         return f"Replay of {which}: {len(self.rewards):,} steps, return {self.rewards.sum():.6g}"
 
     def _repr_html_(self) -> str:

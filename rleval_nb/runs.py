@@ -41,6 +41,11 @@ class Run:
             warn_caller(str(journal.problem and journal.problem.finding), RuntimeWarning)
         return journal.history
 
+    @property
+    def _whole_history(self) -> History:
+        self._journal.gather()
+        return self._history
+
     def _whole_normalizers(self, evaluation: Evaluation) -> Sequence[Normalizer]:
         from rleval_nb.snapshot.snapshot import kept_normalizers
 
@@ -59,7 +64,7 @@ class Run:
         if not isinstance(result, Result):
             raise TypeError(f"Expected a Result, such as run.best, and got {type(result).__name__}.")
         theirs = result._evaluation
-        own = self._history.by_id.get(theirs.id)
+        own = (whole := self._history.by_id.get(theirs.id)) and whole.on_task(theirs.task)
         if own is None or (own.time, own.step) != (theirs.time, theirs.step):
             raise ValueError(f"That result is not from the run {self.name!r}. Use one of its own results.")
         return own
@@ -93,14 +98,30 @@ class Run:
 
     @property
     def best(self) -> Result | None:
-        """The highest mean under the current settings, confirmations aside, and the earliest on ties."""
+        """The highest by ``best_by`` under the current settings. Ties go to the higher return, then the earliest."""
         best = self._history.best
         return self._result(best) if best else None
 
     @property
     def failures(self) -> list[Failure]:
-        """Evaluations that gave no number, each with ``step``, ``message`` and ``traceback``."""
+        """Evaluations that gave no number, each with ``step``, ``task``, ``message`` and ``traceback``."""
         return list(self._history.failures)
+
+    @property
+    def stop_reason(self) -> str | None:
+        """Why ``should_stop`` ended training: "target", "patience" or "user". None again once training goes on."""
+        self._journal.refresh()
+        return stop.reason if (stop := self._journal.stop) else None
+
+    def training(self, *, earlier: bool = False) -> "pd.DataFrame":
+        """The ``step``, ``name`` and ``value`` of all that ``tick`` was given. Episodes have the name "return".
+
+        Args:
+            earlier: Whether to add the attempts from before the steps went back, and a column ``on_curve``.
+        """
+        from rleval_nb.view.table import training_frame
+
+        return training_frame(self._whole_history, earlier)
 
     def snapshot(self, result: Result) -> "Snapshot":
         """The weights and statistics behind ``result``.
@@ -122,19 +143,21 @@ class Run:
         """
         self._journal.pin(self._find(result))
 
-    def figure(self, name: str = "returns") -> "go.Figure":
-        """One of the dashboard's figures as a plotly figure, with all its data.
+    def figure(self, name: str = "returns", task: str | None = None) -> "go.Figure":
+        """One of the dashboard's figures as a plotly figure, with all its results.
 
         Args:
             name: "returns", "lengths", "normalizers", "drift", "inputs", "distribution", "success", "agents",
-                "baseline" or a metric's name. One that the run lacks raises a ValueError, which lists its own.
+                "baseline", "tasks", "training", or the name of a metric or a scalar. One that the run lacks raises a
+                ValueError, which lists its own.
+            task: The name of the task to show, in place of the headline.
         """
         from rleval_nb.view.binding import plotly_figure
 
-        return plotly_figure(self._history, name)
+        return plotly_figure(self._whole_history, name, task)
 
     def to_pandas(self) -> "pd.DataFrame":
-        """A row for each episode: its result's id, step and place, and its seed, return, length, ending and success."""
+        """A row for each episode: its result, task and place, and its seed, return, length, ending and metrics."""
         from rleval_nb.view.table import episode_frame
 
         return episode_frame(self._history)
@@ -144,7 +167,7 @@ class Run:
         return report([self], path)
 
     def __repr__(self) -> str:
-        return summary.as_text(self._history)
+        return summary.as_text(self._whole_history)
 
     def _ipython_display_(self) -> None:
         display.display_run(self._journal)
@@ -171,7 +194,7 @@ def report(runs: Iterable[Run], path: str | os.PathLike[str]) -> Path:
     listed = list(runs) if isinstance(runs, Iterable) else [runs]
     if not listed or not all(isinstance(run, Run) for run in listed):
         raise TypeError("report takes a non-empty list of runs, from evaluator.run or load_run(path).")
-    return write_report([run._history for run in listed], Path(path).expanduser())
+    return write_report([run._whole_history for run in listed], Path(path).expanduser())
 
 
 def _finals(runs: object) -> list[Evaluation]:
@@ -182,8 +205,11 @@ def _finals(runs: object) -> list[Evaluation]:
     return [run.final._evaluation for run in runs]
 
 
-def compare(a: Result | Sequence[Run], b: Result | Sequence[Run]) -> Comparison:
+def compare(a: Result | Sequence[Run], b: Result | Sequence[Run], paired: bool | None = None) -> Comparison:
     """Compares ``a`` with ``b``: two results by their episodes, or two lists of runs by each run's final score.
+
+    Args:
+        paired: True pairs results with equal seeds although their envs differ, such as two tasks. False never pairs.
 
     Returns:
         ``difference`` (a minus b), its 95% ``interval``, whether that is ``paired``, and a ``verdict``: "better",
@@ -191,10 +217,14 @@ def compare(a: Result | Sequence[Run], b: Result | Sequence[Run]) -> Comparison:
 
     Raises:
         TypeError: The sides are neither two results nor two non-empty lists of runs.
-        ValueError: A run has no results.
+        ValueError: A run has no results, or ``paired`` is True for runs or for results with other seeds.
     """
+    if paired not in (None, True, False):
+        raise TypeError(f"paired must be True, False or None, not {paired!r}.")
     if isinstance(a, Result) and isinstance(b, Result):
-        comparison = compare_evaluations(a._evaluation, b._evaluation)
+        comparison = compare_evaluations(a._evaluation, b._evaluation, paired)
+    elif paired:
+        raise ValueError("paired=True is for two results. Runs are independent of each other, so leave it out.")
     else:
         comparison = compare_finals(_finals(a), _finals(b))
     for text in comparison.warnings:

@@ -2,6 +2,7 @@
 
 from rleval_nb.checks.actions import Bounds, Masked
 from rleval_nb.checks.base import Check
+from rleval_nb.checks.figures import Figures
 from rleval_nb.checks.generators import Generators, PolicyDraws
 from rleval_nb.checks.histories import OldWeights, Standstill
 from rleval_nb.checks.inputs import Inputs
@@ -25,6 +26,7 @@ CHECKS: list[type[Check]] = [
     *(
         Returns,
         Success,
+        Figures,
         Bounds,
         Masked,
         Layers,

@@ -5,17 +5,19 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from rleval_nb import threads
-from rleval_nb.engine.requests import Request
+from rleval_nb.engine.requests import Request, Trouble
 from rleval_nb.records import Notice
+from rleval_nb.rollout.job import Outcome
 
 BUSY_POLICIES = ("latest", "skip", "queue", "error")
 MAX_WAITING = 64  # each waiting request holds a copy of the weights
 
-Origin = Literal["call", "trigger", "tick", "click", "callback"]
+Origin = Literal["call", "trigger", "tick", "click", "callback", "target"]
 Admission = Literal["accept", "skip", "busy", "full"]
 
 # Someone is waiting for any other, so busy policies leave those alone.
 _AUTOMATIC = ("trigger", "tick")
+_UNLIMITED = ("call", "target")  # there is at most one of each
 
 _ENDED: Future[Any] = Future()
 _ENDED.cancel()
@@ -34,8 +36,11 @@ class Ticket:
     origin: Origin
     request: Request[object] | None  # dropped at the end, with its copy of the weights
     future: Future[Any] = field(default_factory=_new_future)  # running once it is too late to cancel
-    episodes: list[tuple[float, int]] = field(default_factory=list)
+    episodes: list[tuple[float, int]] = field(default_factory=list)  # of the task that is being played
     hang: Notice | None = None
+    serial: int = 0  # how many were submitted before it
+    played: list[Outcome | Trouble] = field(default_factory=list)  # by task, so that another thread can go on
+    deadline: float | None = None  # of the task that is being played
 
 
 @dataclass
@@ -49,7 +54,7 @@ class Backlog:
         """Whether any had ended."""
         ended = [each for each in self.tickets if each.future.done()]
         for each in ended:  # an error's traceback leads here, so the future would close a cycle around the weights
-            each.request, each.future = None, _ENDED
+            each.request, each.future, each.played = None, _ENDED, []
         self.tickets = [each for each in self.tickets if each not in ended]
         return bool(ended)
 
@@ -57,11 +62,15 @@ class Backlog:
     def running(self) -> Ticket | None:
         return next(iter(self.tickets), None)
 
+    def add(self, ticket: Ticket) -> None:
+        """A confirmation of the target goes first: training goes on until it is known, and its snapshot may go."""
+        self.tickets.insert(1 if ticket.origin == "target" else len(self.tickets), ticket)
+
     def admission(self, origin: Origin) -> Admission:
         if origin in _AUTOMATIC and self.tickets and self.policy in ("skip", "error"):
             return "skip" if self.policy == "skip" else "busy"
         replaces = origin in _AUTOMATIC and self.policy == "latest"
-        return "full" if origin != "call" and not replaces and len(self.tickets) > MAX_WAITING else "accept"
+        return "full" if origin not in _UNLIMITED and not replaces and len(self.tickets) > MAX_WAITING else "accept"
 
     def replaced_by(self, origin: Origin) -> list[Ticket]:
         replaces = origin in _AUTOMATIC and self.policy == "latest"

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from rleval_nb.engine import subscribers, watchdog
 from rleval_nb.engine.engine import Engine, engines
 from rleval_nb.records import Dropped, Finding, Notice
+from rleval_nb.run import opening
 
 EXIT_SECONDS = 30.0
 TAKEOVER_SECONDS = 5.0
@@ -95,5 +96,6 @@ def _let_go(engine: Engine) -> None:
 
 _exit = _Exit()
 atexit.register(subscribers.warn_of_everything)  # the last registered runs first
+atexit.register(opening.gather_all)
 atexit.register(_exit.late)
 threading._register_atexit(_exit.early)  # type: ignore[attr-defined]

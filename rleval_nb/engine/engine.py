@@ -17,7 +17,7 @@ from rleval_nb import threads
 from rleval_nb.engine import watchdog
 from rleval_nb.engine.backlog import MAX_WAITING, Admission, Backlog, Origin, Ticket
 from rleval_nb.engine.python_warnings import warnings_as_notes
-from rleval_nb.engine.requests import Replay, Request, Score, T
+from rleval_nb.engine.requests import Replay, Request, Score, T, Trouble
 from rleval_nb.engine.scoring import Scorer
 from rleval_nb.engine.serving import Server
 from rleval_nb.errors import EvaluationError
@@ -54,6 +54,11 @@ class Refused(EvaluationError):
     def __init__(self, admission: Admission) -> None:
         super().__init__(str(_QUEUE_FULL) if admission == "full" else "An evaluation is pending.")
         self.admission = admission
+
+
+class WasCancelled(EvaluationError):
+    def __init__(self, message: str = "The evaluation was cancelled.") -> None:
+        super().__init__(message)
 
 
 @dataclass
@@ -119,6 +124,10 @@ class Engine:
         return (ticket := self._backlog.running) is not None and ticket.hang is not None
 
     @property
+    def running(self) -> Ticket | None:
+        return self._backlog.running
+
+    @property
     def on_own_thread(self) -> bool:
         return threading.current_thread() in self._threads
 
@@ -145,12 +154,12 @@ class Engine:
         """The future gets the request's value or an EvaluationError, or is cancelled. Raises Refused."""
         with self._changed:
             self.admit(origin)
-            ticket = Ticket(origin, request)
+            ticket = Ticket(origin, request, serial=self.submitted)
             if isinstance(request, Score) and request.counted:
                 ticket.request, self.count = replace(request, step=self.count), self.count + 1
             (future := ticket.future).add_done_callback(partial(_settle_if_alive, weakref.ref(self)))
             self._resting, self.submitted = False, self.submitted + 1
-            self._backlog.tickets.append(ticket)
+            self._backlog.add(ticket)
             self._settle(has_changed=True)
             return future
 
@@ -162,7 +171,7 @@ class Engine:
         try:
             self.wait_until(future.done, None, meanwhile)
             if future.cancelled():
-                raise EvaluationError("The evaluation was cancelled.")
+                raise WasCancelled
             return future.result()
         finally:
             future.cancel()
@@ -202,9 +211,10 @@ class Engine:
             for ticket in reversed(self._backlog.tickets):
                 request, future = ticket.request, ticket.future
                 if future.cancel():
-                    steps += [request.step] if request is not None and not isinstance(request, Replay) else []
+                    is_missed = not isinstance(request, Replay) and ticket.origin != "target"
+                    steps += [request.step] if request is not None and is_missed else []
                 elif ticket.hang is not None and not future.done():  # in a callback, or on the disk
-                    future.set_exception(EvaluationError("The evaluation was cancelled."))
+                    future.set_exception(WasCancelled())
             return tuple(reversed(steps))
 
     def rest(self) -> None:
@@ -236,9 +246,18 @@ class Engine:
         with self._changed:
             status, ticket = Status(), self._backlog.running
             if ticket is not None and (request := ticket.request) is not None:
-                total = 1 if isinstance(request, Replay) else request.settings.num_trajectories
-                waiting = len(self._backlog.tickets) - 1
-                status = Status(request.activity, request.step, total, ticket.episodes, waiting, ticket.hang)
+                task = request.tasks[index := min(len(ticket.played), len(request.tasks) - 1)]
+                status = Status(
+                    request.activity,
+                    request.step,
+                    total=1 if isinstance(request, Replay) else task.num_trajectories,
+                    episodes=ticket.episodes,
+                    waiting=len(self._backlog.tickets) - 1,
+                    hang=ticket.hang,
+                    task=task.task,
+                    task_of=(index, len(request.tasks)),
+                    checkpoint_of=request.checkpoint and request.checkpoint.place,
+                )
             self.journal.publish(status)
 
     def _look(self, shift: _Shift, still_seconds: float) -> bool:
@@ -253,6 +272,13 @@ class Engine:
             if shift.ticket not in (None, ticket) and remote is None and still_seconds >= watchdog.CANCEL_SECONDS:
                 self._thread = None
                 self.journal.report(watchdog.LEFT_BEHIND, place_of(shift.thread.ident or 0).stack)
+                self._settle(has_changed=True)
+            elif remote is None and ticket.deadline and time.monotonic() > ticket.deadline + watchdog.OVERTIME_SECONDS:
+                task, place = request.tasks[len(ticket.played)], place_of(shift.thread.ident or 0)
+                ticket.played.append(
+                    Trouble(watchdog.timed_out(task.timeout, len(ticket.episodes), place), place.stack)
+                )
+                ticket.deadline = ticket.hang = self._thread = None  # another thread goes on with the next task
                 self._settle(has_changed=True)
             elif still_seconds < watchdog.HANG_SECONDS:
                 had_hung, ticket.hang = ticket.hang is not None, None

@@ -1,13 +1,14 @@
 """What can be asked for. A request says what to play and what to make of it, and the engine does the rest."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from functools import partial
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 from rleval_nb.engine.scoring import Scorer
-from rleval_nb.errors import BLAMES_STATISTICS, EvaluationError, require_extra
+from rleval_nb.errors import BLAMES_STATISTICS, EvaluationError, WorkerError, message_of, require_extra, traceback_of
 from rleval_nb.records import MAX_FEATURES, Evaluation, Finding, Recording
 from rleval_nb.rollout.job import Job, Outcome, Settings
-from rleval_nb.run.history import History
 from rleval_nb.run.snapshots import Keepable
 from rleval_nb.run.writer import Writer
 from rleval_nb.snapshot import files
@@ -21,25 +22,74 @@ CONFIRMATION_EPISODES = 100
 _CONFIRMATION_OFFSET = 1_000_000
 
 
+class Trouble(NamedTuple):
+    """Why a task has no number. As text, since an error's frames would keep the weights."""
+
+    message: str
+    traceback: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Trouble":
+        return cls(message_of(error), traceback_of(error))
+
+
+Tasks = Sequence[Settings]  # the headline first
+Played = Sequence[tuple[Job, Outcome | Trouble]]  # likewise. After a headline that failed there are no others
+Lost = dict[str | None, Trouble]  # the later tasks that failed
+
+
+class Checkpoint(NamedTuple):
+    name: str
+    place: tuple[int, int]  # its index, and how many there are
+
+
+def _outcome(played: Outcome | Trouble) -> Outcome:
+    if isinstance(played, Trouble):
+        raise WorkerError(*played)
+    return played
+
+
+def _scored(played: Played, score: Callable[[Job, Outcome], Evaluation], lost: Lost) -> Evaluation:
+    """The headline's evaluation, with those of the other tasks that have one."""
+    headline, others = score(played[0][0], _outcome(played[0][1])), []
+    for job, outcome in played[1:]:
+        if isinstance(outcome, Trouble):
+            lost[job.settings.task] = outcome
+            continue
+        try:
+            others.append(score(job, outcome))
+        except Exception as error:
+            lost[job.settings.task] = Trouble.of(error)
+    return replace(headline, other_tasks=tuple(others))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Request(Generic[T]):
     """Its future gets a ``T``. By itself it plays a snapshot, and gives the Outcome without recording it."""
 
     activity: ClassVar[str] = "evaluating"
     noun: ClassVar[str] = "evaluation"
-    snapshot: Snapshot | Exception  # or why it could not be taken
+    snapshot: Snapshot | Exception | None  # or why it could not be taken
     step: int
     counted: bool  # the step only counts requests
-    settings: Settings
+    tasks: Tasks
+    checkpoint: Checkpoint | None = None
 
-    def job(self, history: History) -> Job:
+    def naming(self, task: str | None) -> str:
+        """The start of a failure's message."""
+        names = [f"checkpoint '{self.checkpoint.name}'"] if self.checkpoint else []
+        names += [] if task is None else [f"task '{task}'"]
+        return f"In {', '.join(names)}: " if names else ""
+
+    def jobs(self, journal: Writer) -> list[Job]:
         if isinstance(self.snapshot, Exception):
             raise self.snapshot
-        return Job(self.snapshot._contents, self.step, self.settings)
+        assert self.snapshot is not None
+        return [Job(self.snapshot._contents, self.step, settings) for settings in self.tasks]
 
-    def conclude(self, job: Job, outcome: Outcome, scorer: Scorer, journal: Writer) -> object:
-        """Runs while the request can still be cancelled, so it changes nothing."""
-        return outcome
+    def conclude(self, played: Played, scorer: Scorer, journal: Writer, lost: Lost) -> object:
+        """Runs while the request can still be cancelled, so it changes nothing but ``lost``."""
+        return _outcome(played[0][1])
 
     def publish(self, conclusion: Any, journal: Writer) -> T:
         """Returns the value of the request's future."""
@@ -66,12 +116,12 @@ class Score(Request[Evaluation]):
     """Evaluates a new snapshot, and gives its Evaluation."""
 
     sources: Sources
-    is_old: bool = False  # its weights are a Snapshot's
+    is_old: bool = False  # its weights say nothing of where training is, as a Snapshot's
     is_repeat: bool = False  # a click asks for it again, perhaps long after
     mark: int = 0  # among the rewinds
 
     @classmethod
-    def of(cls, sources: Sources, given: Given, step: int | None, settings: Settings) -> Self:
+    def of(cls, sources: Sources, given: Given, step: int | None, tasks: Tasks) -> Self:
         """Never raises: a snapshot that cannot be taken makes a request that fails."""
         step = sources.step_for(given) if step is None else step
         is_old, mark = sources.is_old(given), sources.rewinds.mark()
@@ -81,9 +131,10 @@ class Score(Request[Evaluation]):
         except Exception as error:
             snapshot = error
         own: dict[str, Any] = {"sources": sources, "is_old": is_old, "mark": mark}
-        return cls(snapshot=snapshot, step=step or 0, counted=step is None, settings=settings, **own)
+        return cls(snapshot=snapshot, step=step or 0, counted=step is None, tasks=tasks, **own)
 
-    def conclude(self, job: Job, outcome: Outcome, scorer: Scorer, journal: Writer) -> tuple[Evaluation, Keepable]:
+    def conclude(self, played: Played, scorer: Scorer, journal: Writer, lost: Lost) -> tuple[Evaluation, Keepable]:
+        job, outcome = played[0][0], _outcome(played[0][1])
         final, previous = journal.history.curve.final, journal.history.last_settled
         aside = self.is_old or (self.is_repeat and final is not None and self.step < final.step)
         if aside and final is not None and not (final.aside or self.counted) and self.step > final.step:
@@ -92,9 +143,12 @@ class Score(Request[Evaluation]):
         elif not aside and journal.history.curve.has_no_step_for(self.counted):
             text = "No step has been given, so this result is off the run's curve. Pass step=, or call tick."
             outcome.findings.append(Finding("off-curve", text, is_note=True))
-        if previous and (previous.counted or self.counted or aside):
+        if previous and (previous.counted or self.counted or aside or self.checkpoint or previous.is_checkpoint):
             previous = None
-        draft = scorer.score(job, outcome, previous, counted=self.counted, aside=aside)
+        name = self.checkpoint and self.checkpoint.name
+        score = partial(scorer.score, previous=previous, checkpoint=name, counted=self.counted, aside=aside)
+        draft = _scored(played, score, lost)
+        scorer.check_best_by(draft, journal.history, list(lost))
         large = tuple(each for each in draft.normalizers if each.size > MAX_FEATURES)
         kept = Snapshot(replace(job.contents.as_applied(outcome.statistics), normalizers=large), job.step)
         keepable, warning = _keepable(kept, journal.folder is not None)
@@ -108,7 +162,7 @@ class Score(Request[Evaluation]):
         draft, keepable = conclusion
         if not self.is_old:
             self.sources.last_entries.did_fit(self.snapshot._contents)
-        if not (draft.aside or self.counted):
+        if not (draft.aside or self.counted or self.checkpoint):
             final = journal.history.curve.final
             draft = replace(draft, back_to=self.sources.rewinds.settle(self.mark, final.step if final else 0))
         return journal.add_evaluation(draft, keepable)
@@ -118,19 +172,28 @@ class Score(Request[Evaluation]):
             self.sources.last_entries.did_not_fit(self.snapshot._contents, blamed)
 
 
+def _as_played(result: Evaluation, part: Evaluation, tasks: Tasks) -> Settings | None:
+    """The evaluator's task for a part of a result. A headline may have had another name, or none."""
+    own = next((each for each in tasks if each.task == part.task), tasks[0] if part is result else None)
+    return own and own.as_in(part)
+
+
+def _no_such_task(part: Evaluation) -> EvaluationError:
+    return EvaluationError(f"That result is of the task {part.task!r}, which this evaluator lacks. Give it that task.")
+
+
 @dataclass(frozen=True, kw_only=True)
 class _Revisit(Request[T]):
-    """Plays the kept snapshot of an earlier result."""
+    """Plays the kept snapshot of an earlier result. Without a ``snapshot``, the engine's thread opens it."""
 
     result: Evaluation
+    parts: Sequence[Evaluation]  # one for each task
 
-    @classmethod
-    def _about(cls, journal: Writer, result: Evaluation, settings: Settings, **more: int) -> Self:
-        kept = kept_snapshot(journal, result)
-        return cls(snapshot=kept, step=result.step, counted=result.counted, settings=settings, result=result, **more)
-
-    def job(self, history: History) -> Job:
-        return replace(super().job(history), repeats=self.result.settings)
+    def jobs(self, journal: Writer) -> list[Job]:
+        snapshot = self.snapshot or kept_snapshot(journal, self.result)
+        assert isinstance(snapshot, Snapshot)
+        pairs = zip(self.tasks, self.parts, strict=True)
+        return [Job(snapshot._contents, self.step, settings, repeats=part.settings) for settings, part in pairs]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,19 +203,35 @@ class Confirm(_Revisit[Evaluation]):
     activity = "confirming"
 
     @classmethod
-    def of(cls, journal: Writer, chosen: Evaluation | None, episodes: int) -> Self:
+    def of(cls, journal: Writer, chosen: Evaluation | None, episodes: int, tasks: Tasks) -> Self:
+        """``chosen`` may be one task's. All that the result and the evaluator share are played."""
         if (chosen := chosen or journal.history.best) is None:
             raise EvaluationError("There is nothing to confirm yet. Evaluate at least once first.")
-        chosen = journal.history.by_id[chosen.confirms or chosen.id]
-        return cls._about(journal, chosen, replace(Settings.of(chosen), num_trajectories=episodes))
+        request = cls.unopened(journal.history.by_id[chosen.confirms or chosen.id], episodes, tasks)
+        if chosen.task not in (part.task for part in request.parts) and chosen is not journal.history.by_id[chosen.id]:
+            raise _no_such_task(chosen)
+        return replace(request, snapshot=kept_snapshot(journal, request.result))
 
-    def job(self, history: History) -> Job:
-        ends = (e.settings["seed"] + len(e.episodes) + e.provenance["batch_size"] for e in history.evaluations)
-        seed = max([self.settings.seed + _CONFIRMATION_OFFSET, *ends])
-        return replace(super().job(history), settings=replace(self.settings, seed=seed))
+    @classmethod
+    def unopened(cls, result: Evaluation, episodes: int, tasks: Tasks) -> Self:
+        """It reads nothing from the disk."""
+        shared: dict[str | None, tuple[Settings, Evaluation]] = {}
+        for part in result.parts:
+            if (settings := _as_played(result, part, tasks)) is not None:
+                shared.setdefault(settings.task, (replace(settings, num_trajectories=episodes), part))
+        own, parts = zip(*shared.values(), strict=True)
+        return cls(snapshot=None, step=result.step, counted=result.counted, tasks=own, result=result, parts=parts)
 
-    def conclude(self, job: Job, outcome: Outcome, scorer: Scorer, journal: Writer) -> Evaluation:
-        return scorer.score(job, outcome, None, counted=self.counted, confirms=self.result.id)
+    def jobs(self, journal: Writer) -> list[Job]:
+        parts = (part for each in journal.history.evaluations for part in each.parts)
+        used = max(part.settings["seed"] + len(part.episodes) + part.provenance["batch_size"] for part in parts)
+        seed = max(self.tasks[0].seed + _CONFIRMATION_OFFSET, used)
+        return [replace(job, settings=replace(job.settings, seed=seed)) for job in super().jobs(journal)]
+
+    def conclude(self, played: Played, scorer: Scorer, journal: Writer, lost: Lost) -> Evaluation:
+        return _scored(
+            played, partial(scorer.score, previous=None, counted=self.counted, confirms=self.result.id), lost
+        )
 
     def publish(self, conclusion: Evaluation, journal: Writer) -> Evaluation:
         return journal.add_evaluation(conclusion)
@@ -166,20 +245,25 @@ class Replay(_Revisit[Recording]):
     episode: int
 
     @classmethod
-    def of(cls, journal: Writer, result: Evaluation, episode: int) -> Self:
+    def of(cls, journal: Writer, part: Evaluation, episode: int, tasks: Tasks) -> Self:
         require_extra("av", "video", "A replay")
-        if not 0 <= episode <= (last := len(result.episodes) - 1):
+        if not 0 <= episode <= (last := len(part.episodes) - 1):
             raise IndexError(f"episode must be from 0 to {last} for this result, not {episode}.")
-        return cls._about(journal, result, Settings.of(result), episode=episode)
+        if (settings := _as_played(result := journal.history.by_id[part.id], part, tasks)) is None:
+            raise _no_such_task(part)
+        own: dict[str, Any] = {"result": result, "parts": [part], "episode": episode}
+        untimed = [replace(settings, timeout=None)]  # rendering takes its own time
+        return cls(snapshot=kept_snapshot(journal, result), step=part.step, counted=part.counted, tasks=untimed, **own)
 
-    def job(self, history: History) -> Job:
-        length = int(self.result.episodes["length"][self.episode])
-        return replace(super().job(history), replay=self.episode, replay_length=length)
+    def jobs(self, journal: Writer) -> list[Job]:
+        length = int(self.parts[0].episodes["length"][self.episode])
+        return [replace(job, replay=self.episode, replay_length=length) for job in super().jobs(journal)]
 
-    def conclude(self, job: Job, outcome: Outcome, scorer: Scorer, journal: Writer) -> Recording:
-        recorded = float(self.result.returns[self.episode])
-        assert outcome.recording is not None
-        return replace(outcome.recording, result_id=self.result.id, episode=self.episode, recorded_return=recorded)
+    def conclude(self, played: Played, scorer: Scorer, journal: Writer, lost: Lost) -> Recording:
+        (part,), recording = self.parts, _outcome(played[0][1]).recording
+        assert recording is not None
+        task, recorded = None if part is self.result else part.task, float(part.returns[self.episode])
+        return replace(recording, result_id=part.id, episode=self.episode, task=task, recorded_return=recorded)
 
     def publish(self, conclusion: Recording, journal: Writer) -> Recording:
         journal.add(conclusion)

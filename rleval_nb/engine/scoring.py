@@ -1,7 +1,8 @@
 """Turns what the workers sent into an evaluation record."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -20,41 +21,63 @@ from rleval_nb.engine.python_warnings import warnings_as_notes
 from rleval_nb.errors import EvaluationError, message_of
 from rleval_nb.normalizers.registry import kind_named
 from rleval_nb.records import EPISODE, SUCCESS_FIELDS, Evaluation, Finding, Normalizer, key_label
-from rleval_nb.result import BUILT_IN_METRICS, SUCCESS_RATES
-from rleval_nb.rollout.job import Job, Outcome, WorkerConfig
+from rleval_nb.result import BUILT_IN_METRICS, SUCCESS_RATES, all_metrics
+from rleval_nb.rollout.job import Configs, Job, Outcome, WorkerConfig
 from rleval_nb.rollout.transitions import padded
+from rleval_nb.run.history import History
 
 
 def _final_rates(outcome: Outcome) -> dict[str, float]:
     """Of each flag, over the episodes that ended with it."""
     flags = [episode.final_info for episode in outcome.episodes]
-    names = dict.fromkeys(name for each in flags for name in each)
+    names = dict.fromkeys(name for each in flags for name in each if name not in outcome.saw_metrics)
     return {name: float(np.mean([each[name] for each in flags if name in each])) for name in names}
+
+
+def _new_checks() -> list[Check]:
+    return [check() for check in CHECKS]
+
+
+def _refuse_unseen(config: WorkerConfig, outcome: Outcome) -> None:
+    unseen = [
+        f"info_metrics' key {key!r}" for key in map(key_label, config.info_metrics) if key not in outcome.saw_metrics
+    ]
+    if config.success_key and not outcome.saw_success:
+        unseen.insert(0, f"success_key={key_label(config.success_key)!r}")
+    if unseen:
+        raise EvaluationError(
+            f"{unseen[0]} appeared neither among the env's entries nor in its info dicts. Check the name, and make the "
+            f"env report it on failures too. It gives: {', '.join(map(repr, outcome.entries))}."
+            + " Give a nested key as a tuple."
+            * any("." in each for each in outcome.entries)
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Scorer:
-    config: WorkerConfig
+    configs: Configs
     backend: str
     metrics_fn: Callable[[TensorDictBase], Mapping[str, object]] | None
     feature_names: Mapping[str, tuple[str, ...]]
     log_prefix: str
     mute: frozenset[str]
-    checks: list[Check] = field(default_factory=lambda: [check() for check in CHECKS])
+    best_by: str
+    checks: dict[str | None, list[Check]] = field(default_factory=lambda: defaultdict(_new_checks))  # by task
 
-    def _metrics(self, job: Job, outcome: Outcome) -> dict[str, float]:
+    def _metrics(self, config: WorkerConfig, job: Job, outcome: Outcome) -> dict[str, float]:
         if self.metrics_fn is None:
             return {}
         compiling.wait(bool)
         try:
             batch = padded([episode.steps for episode in outcome.episodes])
-            with Draws(owns_process=False).isolated(job.settings.exploration_type, self.config.aggregates_log_probs):
+            with Draws(owns_process=False).isolated(job.settings.exploration_type, config.aggregates_log_probs):
                 returned = dict(self.metrics_fn(batch).items())
         except Exception as error:
             text = f"metrics_fn failed, so this result has no custom metrics: {message_of(error)}"
             outcome.findings.append(Finding("metrics-failed", text))
             return {}
-        taken = BUILT_IN_METRICS | (SUCCESS_RATES.keys() if self.config.for_job(job).success_key else set())
+        taken = BUILT_IN_METRICS | (SUCCESS_RATES.keys() if config.success_key else set())
+        taken |= set(map(key_label, config.info_metrics))
         metrics = {}
         for key, value in returned.items():
             name = "/".join(map(str, key)) if isinstance(key, tuple) else str(key)
@@ -99,27 +122,45 @@ class Scorer:
             text = f"feature_names names {unused}, which no normaliser covers."
             outcome.findings.append(Finding("bad-feature-names", text, is_note=True))
 
-    def score(self, job: Job, outcome: Outcome, previous: Evaluation | None, **place: Any) -> Evaluation:
-        """``previous`` is an evaluation before it, if both have real training steps. ``place`` are more fields."""
-        config = self.config.for_job(job)
-        if (key := config.success_key) and not outcome.saw_success:
-            entries = ", ".join(f"'{key_label(each)}'" for each in outcome.entries)
+    def check_best_by(self, draft: Evaluation, history: History, lost: Sequence[str | None]) -> None:
+        """Raises for a key that never appears. A result that only happens to lack it stands, and comes last."""
+        if (key := self.best_by) == "reward" or key in (found := all_metrics(draft)):
+            return
+        declared = {*draft.info, *(SUCCESS_RATES if draft.measures_success else ())}
+        has_cause = any(text.endswith("[metrics-failed]") for text in draft.warnings)
+        has_cause |= key in declared or any(key.startswith(f"{task}/") for task in lost)
+        if not has_cause and not any(key in all_metrics(each) for each in reversed(history.evaluations)):
+            cure = "For a success rate pass success_key=, and for a key of info pass info_metrics=."
             raise EvaluationError(
-                f"success_key={key_label(key)!r} appeared neither among the env's entries nor in its info dicts. "
-                f"Check the name, and make the env report it on failures too. It gives: {entries}."
+                f"best_by={key!r} is not among the result's keys: {', '.join(map(repr, found))}. {cure}"
             )
+
+    def score(
+        self, job: Job, outcome: Outcome, previous: Evaluation | None, checkpoint: str | None = None, **place: Any
+    ) -> Evaluation:
+        """``previous`` is an evaluation before it, if both have real training steps. ``place`` are more fields."""
+        task = job.settings.task
+        config, previous = self.configs[task].for_job(job), previous and previous.on_task(task)
+        _refuse_unseen(config, outcome)
         episodes, weights = outcome.episodes, job.contents.policy
         unmeasured = {name: [e.index for e in episodes if name in e.unmeasured] for name in SUCCESS_FIELDS}
         sources = ", ".join(dict.fromkeys(each.source for each in outcome.statistics)) or None
         provenance = {"weights": job.contents.sources["weights"], "statistics": sources, **outcome.provenance}
+        provenance |= {"checkpoint": checkpoint} if checkpoint else {}
+        if config.info_metrics:
+            provenance["info_metrics"] = [f"{how} of {key_label(key)}" for key, how in config.info_metrics.items()]
+        # Results of the first release have no entry for them, and their curve has to go on.
+        options = {} if config.recorded_options is None else {"reset_options": config.recorded_options}
         with warnings_as_notes() as notes:
             draft = Evaluation(
                 step=job.step,
                 episodes=np.array([episode.record for episode in episodes], EPISODE),
-                settings={**outcome.settings, **job.settings.recorded, **config.recorded},
+                settings={**outcome.settings, **job.settings.recorded, **config.recorded, **options},
                 provenance={**provenance, "backend": self.backend},
                 agent_returns={g: np.stack([e.agent_returns[g] for e in episodes]) for g in episodes[0].agent_returns},
-                metrics=_final_rates(outcome) | self._metrics(job, outcome),
+                metrics=_final_rates(outcome) | self._metrics(config, job, outcome),
+                info={name: np.array([e.figures[name] for e in episodes]) for name in episodes[0].figures},
+                task=task,
                 normalizers=tuple(self._normalizers(outcome)),
                 log_prefix=self.log_prefix,
                 time=time.time(),
@@ -130,7 +171,8 @@ class Scorer:
                 weights_checksum=checksum(numbers) if weights and (numbers := weights.numbers()) else None,
                 **place,
             )
-            checked = [f for check in self.checks for f in attempt(check, partial(check.on_result, draft, previous))]
+            checks = self.checks[task]
+            checked = [f for check in checks for f in attempt(check, partial(check.on_result, draft, previous))]
         findings = dict.fromkeys([*job.contents.findings, *outcome.findings, *notes, *checked])
         draft = replace(
             draft, provenance={**draft.provenance, "checks": verdicts(CHECKS, outcome.checked, [*findings])}

@@ -12,7 +12,7 @@ from tensordict import TensorDict, TensorDictBase
 from rleval_nb.errors import warn_caller
 from rleval_nb.findings import topic
 from rleval_nb.records import Evaluation, Event, Notice
-from rleval_nb.result import Result
+from rleval_nb.result import Result, named_findings
 
 _NOTICE_REPEATS = 3  # enough to show that it goes on, without a warning at every tick
 
@@ -57,7 +57,7 @@ class Warner:
         elif isinstance(event, Evaluation):
             for key in [key for key in list(self._counts) if key.endswith("[evaluation-failed]")]:
                 del self._counts[key]  # after a result, a failure is news again
-            for text in event.warnings:
+            for text in named_findings(event, notes=False):
                 self._keep(text, is_in_result=True)
 
     def warn(self, has_dashboard: bool) -> None:

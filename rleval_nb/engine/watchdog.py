@@ -10,6 +10,7 @@ from rleval_nb.workers.progress import Place
 
 HANG_SECONDS = 30.0
 CANCEL_SECONDS = 3.0  # for a cancelled evaluation to come out of its env step, while another waits
+OVERTIME_SECONDS = 1.0  # the same for one whose timeout has passed
 LOOK_SECONDS = 0.5
 
 LEFT_BEHIND = Finding(
@@ -22,6 +23,13 @@ LEFT_BEHIND = Finding(
 def hang_notice(noun: str, step: int, place: Place) -> Notice:
     text = f"The {noun} at step {step:,} is hanging: it has made no progress for {HANG_SECONDS:g} s, in {place.name}. "
     return Notice(Finding("hanging", f"{text}Cancel it to go on with the next request."), place.stack)
+
+
+def timed_out(timeout: float | None, episodes: int, stuck: Place | None = None) -> str:
+    text = f"The evaluation timed out: timeout={timeout:g} s passed with {episodes:,} of its episodes finished."
+    if stuck is None:
+        return f"{text} Raise timeout, or lower max_steps or num_trajectories."
+    return f"{text} Its thread is stuck in {stuck.name}, and was left to finish. Only backend='process' can be killed."
 
 
 @contextmanager

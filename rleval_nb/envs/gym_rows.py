@@ -84,7 +84,8 @@ class LocalRows(Rows):
             draws.start_env(seeds[row])
             # Gymnasium's own envs never seed torch, and watching for that is slow.
             with nullcontext() if is_library(type(env.unwrapped)) else draws.guarding_seeds():
-                first[row], streams[row] = env.reset(seed=seeds[row]), draws.stream
+                options = infos.with_options(self._instances.reset_options)
+                first[row], streams[row] = env.reset(seed=seeds[row], **options), draws.stream
         is_ours = self._frames == 1 and not self._instances.is_borrowed
         self._begin(streams, len(live), common_limit(self._holders.values()) if is_ours else None)
         observations, self.infos = zip(*(first.get(row, first[rows[0]]) for row in range(len(live))), strict=True)
@@ -113,11 +114,11 @@ class LocalRows(Rows):
         return self._holders[row], 0
 
 
-def _reset_worker(env: object, seed: int | None) -> object:
+def _reset_worker(env: object, options: infos.Options, seed: int | None) -> object:
     if seed is None:
         return None
     seed_process(seed)
-    return stacks.unwrap(env).gym_env.reset(seed=seed)
+    return stacks.unwrap(env).gym_env.reset(seed=seed, **infos.with_options(options))
 
 
 def _step_worker(env: object, frames: int, action: tuple[object] | None) -> object:
@@ -129,13 +130,14 @@ class RemoteRows(Rows):
 
     def __init__(self, instances: Instances, frames: int = 1) -> None:
         self._env, self._stack, self._frames = instances.first, stacks.unwrap(instances.first), frames
+        self._options = instances.reset_options
 
     def take_over(self, streams: Mapping[int, Stream], rows: int) -> None:
         self._last: dict[int, tuple[Any, Any]] = {}  # each row's observation and info
 
     def reset(self, seeds: Sequence[int], live: np.ndarray) -> Sequence[Any]:
         wanted = [seed if is_live else None for seed, is_live in zip(seeds, live, strict=True)]
-        found: list[Any] = stacks.map_workers(self._stack, _reset_worker, each=wanted)
+        found: list[Any] = stacks.map_workers(self._stack, _reset_worker, self._options, each=wanted)
         observations, self.infos = zip(*(each or found[live.argmax()] for each in found), strict=True)
         self._last = dict(enumerate(zip(observations, self.infos, strict=True)))
         return observations
@@ -179,7 +181,7 @@ class WholeVector:
 
     def __init__(self, instances: Instances) -> None:
         self._stack = stacks.unwrap(instances.first)
-        self.env = self._stack.gym_env
+        self.env, self._options = self._stack.gym_env, instances.reset_options
 
     def take_over(self) -> None:
         if stacks.attached(self._stack.core, "_rleval_shows_last")[1]:
@@ -187,7 +189,8 @@ class WholeVector:
 
     def reset(self, seeds: Sequence[int]) -> Any:
         self.take_over()
-        observations, self._info = self.env.reset(seed=list(seeds) if self._stack.is_container else seeds[0])
+        seed = list(seeds) if self._stack.is_container else seeds[0]
+        observations, self._info = self.env.reset(seed=seed, **infos.with_options(self._options))
         return observations
 
     def step(self, actions: object) -> RawStep:

@@ -1,5 +1,6 @@
 """Gymnasium's ``info``, from vector envs and from under TorchRL's wrappers."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,8 @@ import numpy as np
 
 from rleval_nb.adapters import stacks
 from rleval_nb.envs.batch import Infos
+
+Options = Mapping[str, Any] | None  # of Gymnasium's reset
 
 
 def split(info: Mapping[str, Any] | Infos, rows: int) -> Infos:
@@ -24,11 +27,16 @@ def split(info: Mapping[str, Any] | Infos, rows: int) -> Infos:
     return infos
 
 
-def seed_and_watch(gym_env: Any, seed: int | list[int]) -> None:
+def with_options(options: Options) -> dict[str, Any]:
+    """The arguments of a reset. Each gets a copy, since an env may take its options apart."""
+    return {} if options is None else {"options": copy.deepcopy(options)}
+
+
+def seed_and_watch(gym_env: Any, seed: int | list[int], options: Options) -> None:
     """Gives the env's next reset this seed, and keeps the info of that reset and of each step for ``read``."""
     # TorchRL's set_seed resets the env, so its next reset would be the second one from that seed.
     kept, new = stacks.attached(gym_env, "_rleval_episode")
-    kept["seed"] = seed
+    kept.update(seed=seed, options=options)
     if new:
         reset, step = gym_env.reset, gym_env.step
 
@@ -37,19 +45,20 @@ def seed_and_watch(gym_env: Any, seed: int | list[int]) -> None:
             return outcome
 
         def seeded_reset(**kwargs: object) -> tuple[object, ...]:
+            kwargs = {**kwargs, **with_options(None if kwargs.get("options") else kept["options"])}
             return keeping(reset(**{**kwargs, "seed": kept.pop("seed")})) if "seed" in kept else reset(**kwargs)
 
         stacks.override(gym_env, "reset", seeded_reset)
         stacks.override(gym_env, "step", lambda action: keeping(step(action)))
 
 
-def seed_next_reset(env: Any, seed: int) -> None:
+def seed_next_reset(env: Any, seed: int, options: Options) -> None:
     """The same for a TorchRL env whose ``_reset`` passes a seed on to its simulator, as PettingZoo's does."""
     kept, new = stacks.attached(env, "_rleval_next_reset")
-    kept["seed"], reset = seed, stacks.original(env, "_reset")
+    kept["next"], reset = {"seed": seed, **with_options(options)}, stacks.original(env, "_reset")
 
     def seeded_reset(*args: object, **kwargs: object) -> object:
-        return reset(*args, **kwargs | ({"seed": kept.pop("seed")} if kept else {}))
+        return reset(*args, **kwargs | kept.pop("next", {}))
 
     if new:
         stacks.override(env, "_reset", seeded_reset)

@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -48,6 +48,7 @@ class Instances:
         self.may_step_rows_together = True  # on one env, if that says that it keeps no state
         self.wants_gymnasium = False  # whether the agent takes observations as Gymnasium gives them
         self.vec_wrappers: Recipe = ()  # training's
+        self.reset_options: Mapping[str, Any] | None = None
         self._lent: object = None  # the user's own env, which the first stands for
         self._is_copy = False  # of that one
         self._guarded: set[int] = set()

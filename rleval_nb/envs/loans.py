@@ -1,7 +1,6 @@
 """An env that the user hands in may be the one that training steps. Where anything suggests so, a copy is played."""
 
 import copy
-import gc
 import threading
 import weakref
 from collections.abc import Callable
@@ -13,6 +12,7 @@ from torchrl.collectors import Collector
 
 from rleval_nb.adapters import references, stacks
 from rleval_nb.adapters.fingerprints import fingerprints
+from rleval_nb.adapters.living import instances_of
 from rleval_nb.envs import claims
 from rleval_nb.errors import EvaluationError, message_of
 from rleval_nb.records import Finding
@@ -58,8 +58,7 @@ def _has_begun(env: object) -> bool:
 
 
 def _is_collected(env: object) -> bool:
-    collectors = (each for each in gc.get_objects() if issubclass(type(each), Collector))
-    stepped = (vars(each).get("env") for each in collectors if not vars(each).get("closed"))
+    stepped = (vars(each).get("env") for each in instances_of(Collector) if not vars(each).get("closed"))
     return any(stacks.unwrap(each).core is stacks.unwrap(env).core for each in stepped if each is not None)
 
 

@@ -11,17 +11,18 @@ from rleval_nb.adapters import stacks
 from rleval_nb.adapters.isolation import Draws, Stream, seed_process
 from rleval_nb.envs import infos, vmas
 from rleval_nb.envs.instances import Instances
+from rleval_nb.errors import EvaluationError
 
 _STREAM = "_rleval_stream"
 
 
-def _seed_worker(env: EnvBase, draws: Draws | None, seeds: Sequence[int]) -> None:
+def _seed_worker(env: EnvBase, draws: Draws | None, options: infos.Options, seeds: Sequence[int]) -> None:
     if draws is None:
         seed_process(seeds[0])
-        _seed_rows(env, None, seeds)
+        _seed_rows(env, None, options, seeds)
         return
     with draws.using(stream := Stream(seeds[0])):
-        _seed_rows(env, draws, seeds)
+        _seed_rows(env, draws, options, seeds)
     current, new = stacks.attached(env, _STREAM)
     current["stream"] = stream
 
@@ -33,7 +34,7 @@ def _seed_worker(env: EnvBase, draws: Draws | None, seeds: Sequence[int]) -> Non
         stacks.override(env, name, partial(in_stream, getattr(env, name)))
 
 
-def _seed_rows(env: EnvBase, draws: Draws | None, seeds: Sequence[int]) -> None:
+def _seed_rows(env: EnvBase, draws: Draws | None, options: infos.Options, seeds: Sequence[int]) -> None:
     """Makes the next reset start each row from its seed, or a batch that cannot do so from the first.
 
     ``draws`` is None in the worker process of a batched env, which has its generators to itself.
@@ -44,13 +45,18 @@ def _seed_rows(env: EnvBase, draws: Draws | None, seeds: Sequence[int]) -> None:
             layer.target._memo.clear()  # or it would put observations from the last step into a full reset
     if stack.gym_env is not None:
         each = isinstance(stack.core, gym.vector.VectorEnv) and stack.is_container
-        infos.seed_and_watch(stack.gym_env, list(seeds) if each else seeds[0])
+        infos.seed_and_watch(stack.gym_env, list(seeds) if each else seeds[0], options)
     elif isinstance(stack.base, PettingZooWrapper):
-        infos.seed_next_reset(stack.base, seeds[0])
+        infos.seed_next_reset(stack.base, seeds[0], options)
     elif stack.is_container:
         size = len(seeds) // stacks.count_workers(stack)
         shares = [seeds[start : start + size] for start in range(0, len(seeds), size)]
-        stacks.map_workers(stack, _seed_worker, None if stack.is_remote else draws, each=shares)
+        stacks.map_workers(stack, _seed_worker, None if stack.is_remote else draws, options, each=shares)
+    elif options is not None:
+        cure = "Set those things in the env's factory instead."
+        raise EvaluationError(
+            f"reset_options are for Gymnasium's reset, which {type(stack.base).__name__} lacks. {cure}"
+        )
     elif draws is None:
         env.set_seed(seeds[0])
     else:
@@ -63,7 +69,7 @@ def start(instances: Instances, env: EnvBase, seeds: Sequence[int]) -> TensorDic
     """Resets the env. The draws that follow go on from those of the reset."""
     instances.check_cancelled()
     instances.draws.start_env(seeds[0])
-    _seed_rows(env, instances.draws, seeds)
+    _seed_rows(env, instances.draws, instances.reset_options, seeds)
     return env.reset()
 
 

@@ -25,6 +25,8 @@ class CustomVecEnv(gym.vector.VectorEnv[Any, Any, Any]):
 
     def reset(self, *, seed: int | None = None, options: object = None) -> Any:
         self.venv.seed(seed)
+        if options is not None:
+            self.venv.set_options(options)
         return self.venv.reset(), list(getattr(self.venv, "reset_infos", [{}] * self.num_envs))
 
     def step(self, actions: Any) -> Any:

@@ -32,6 +32,7 @@ class Episode:
     account: Account | None = None
     is_recorded: bool = False  # whether a recorder's figure has replaced the sum
     final_info: Mapping[str, bool] = field(default_factory=dict)  # the flags that the agent's kind reports
+    figures: dict[str, float] = field(default_factory=dict)  # of info_metrics
 
     @property
     def total(self) -> float:

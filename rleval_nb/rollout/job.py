@@ -23,7 +23,7 @@ def _key_of(label: str) -> Key:
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerConfig:
-    """What is the same for every job of a worker."""
+    """What is the same for every job of one task."""
 
     env: object
     policy: object  # a template for private copies, or None
@@ -36,6 +36,9 @@ class WorkerConfig:
     keeps_steps: bool  # for metrics_fn
     dump_video: bool
     aggregates_log_probs: bool
+    reset_options: Mapping[str, Any] | None = None
+    recorded_options: object = None  # the same, as JSON
+    info_metrics: Mapping[Key, str] = field(default_factory=dict)
 
     @property
     def recorded(self) -> dict[str, object]:
@@ -54,6 +57,9 @@ class WorkerConfig:
         return replace(self, **wanted) if wanted else self
 
 
+Configs = Mapping[str | None, WorkerConfig]  # by the task's name
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """Episode ``i`` starts from ``seed + i``, in row ``i % batch_size`` of round ``i // batch_size``."""
@@ -64,11 +70,13 @@ class Settings:
     exploration_type: str
     batch_size: int  # the one that is wanted: an env may insist on another
     num_envs: int | None = None  # the same, if the user gave it
+    task: str | None = None
+    timeout: float | None = None
 
-    @classmethod
-    def of(cls, evaluation: Evaluation) -> Self:
+    def as_in(self, evaluation: Evaluation) -> Self:
+        """For playing this task as it was played then."""
         recorded = {name: evaluation.settings[name] for name in _RECORDED}
-        return cls(**recorded, batch_size=evaluation.provenance["batch_size"])
+        return replace(self, **recorded, batch_size=evaluation.provenance["batch_size"], num_envs=None)
 
     @property
     def recorded(self) -> dict[str, object]:
@@ -107,7 +115,8 @@ class Outcome:
     episodes: list[Episode] = field(default_factory=list)
     inputs: dict[tuple[str, Key], Moments] = field(default_factory=dict)
     saw_success: bool = False  # whether success_key was ever there
-    entries: Sequence[Key] = ()  # the env's observations
+    saw_metrics: set[str] = field(default_factory=set)  # likewise, the labels of info_metrics
+    entries: dict[str, None] = field(default_factory=dict)  # the labels of the env's entries and of its infos' keys
     recording: Recording | None = None
     seconds: float = 0.0
     slowest: tuple[str | None, float] = (None, 0.0)  # the part that took most of them, and its share
@@ -125,6 +134,8 @@ def merge(outcomes: Sequence[Outcome]) -> Outcome:
         heard = {topic(str(finding)) for finding in first.findings}  # each worker names an episode of its own
         first.findings += [finding for finding in other.findings if topic(str(finding)) not in heard]
         first.saw_success |= other.saw_success
+        first.saw_metrics |= other.saw_metrics
+        first.entries |= other.entries
         for key, moments in other.inputs.items():
             first.inputs[key].absorb(moments)
     first.episodes.sort(key=lambda episode: episode.index)

@@ -26,6 +26,8 @@ _KINDS: dict[str, type[Any]] = {
     "missed": records.Missed,
     "dropped": records.Dropped,
     "training": Training,
+    "rewind": records.Rewind,
+    "stop_rule": records.StopRule,
     "stop": records.Stop,
 }
 _KIND_NAMES = {cls: kind for kind, cls in _KINDS.items()}
@@ -62,6 +64,7 @@ def encode(event: StoredEvent) -> Row:
         case Recording():
             body, arrays = _own_fields(event, "rewards", "video"), [event.rewards, np.frombuffer(event.video, np.uint8)]
         case Training():
+            event = event.whole()
             body, arrays = _own_fields(event, "steps", "values"), [event.steps, event.values]
         case _:
             body = asdict(event)
@@ -101,7 +104,8 @@ def _evaluation(body: Body, arrays: Iterator[Any]) -> Evaluation:
     body.setdefault("aside", body["provenance"].get("weights") == "snapshot")  # format 1 says it only there
     if not (type(body["id"]) is type(body["step"]) is type(body["segment"]) is int and len(body["episodes"])):
         raise ValueError("an evaluation lacks its id, its step or its episodes")
-    return _record(Evaluation, body)
+    evaluation = _record(Evaluation, body)
+    return evaluation.numbered(evaluation.id, evaluation.segment) if evaluation.other_tasks else evaluation
 
 
 def decode(kind: str, text: str, blob: bytes) -> StoredEvent:
@@ -116,6 +120,8 @@ def decode(kind: str, text: str, blob: bytes) -> StoredEvent:
             body.update(rewards=next(arrays), video=next(arrays).tobytes())
         case "training":
             body.update(steps=next(arrays), values=next(arrays))
+            if body["steps"].shape != body["values"].shape or body["steps"].ndim != 1:
+                raise ValueError("a training curve's steps and values do not pair up")
         case "snapshots":
             saved = tuple(_record(records.SnapshotFile, each) for each in body["saved"])
             body.update(saved=saved, discarded=tuple(body["discarded"]))

@@ -9,9 +9,22 @@ from itertools import islice
 from rleval_nb import records
 from rleval_nb.findings import topic
 from rleval_nb.records import Evaluation, Failure, Opening, Recording, SnapshotFile, StoredEvent
+from rleval_nb.result import named_findings, rank
 from rleval_nb.run.curve import Curve
+from rleval_nb.run.outlines import TrainingCurve
+from rleval_nb.run.spool import Spool
 
 _UNOPENED = Opening("run", {}, {})
+
+# For each set of settings, the last used first: the best evaluations first, and the earliest on ties.
+_Rankings = list[tuple[Mapping[str, object], list[tuple[float, float, int]]]]
+
+
+def _ranked(rankings: _Rankings, evaluation: Evaluation, key: str) -> _Rankings:
+    order = next((order for settings, order in rankings if settings == evaluation.settings), [])
+    value, mean = rank(evaluation, key)
+    bisect.insort(order, (-value, -mean, evaluation.id))
+    return [(evaluation.settings, order), *(each for each in rankings if each[1] is not order)]
 
 
 @dataclass(frozen=True)
@@ -38,7 +51,7 @@ class History:
         self.dropped: list[records.Dropped] = []
         self.missed: Counter[str] = Counter()  # a writer counts here at once, and stores the totals later
         self.openings: list[Opening] = []
-        self.recordings: dict[tuple[int, int], Recording] = {}
+        self.recordings: dict[records.Address, Recording] = {}
         self.confirmations: dict[int, Evaluation] = {}  # the newest, by the id that it confirms
         self.findings: dict[tuple[str, bool], Span] = {}  # by topic, and whether it is a note
         self.pinned: set[int] = set()
@@ -48,8 +61,12 @@ class History:
         self.missing: frozenset[int] = frozenset()  # those whose files a writer has found gone
         self.baseline: Evaluation | None = None
         self.latest: Evaluation | None = None
-        # For each set of settings, the last used first: the best evaluations first, and the earliest on ties.
-        self._rankings: list[tuple[Mapping[str, object], list[tuple[float, int]]]] = []
+        self.tasks: dict[str, None] = {}  # the names that any result has
+        self.training: dict[str, TrainingCurve] = {}  # swapped, never changed
+        self.rule = records.StopRule()
+        self.stop: records.Stop | None = None  # until training goes on, or another evaluator begins
+        self._spool = Spool()
+        self._rankings: dict[str, _Rankings] = {"reward": []}  # for each best_by that the run has had
 
     @property
     def opening(self) -> Opening:
@@ -63,12 +80,23 @@ class History:
     def next_id(self) -> int:
         return self.evaluations[-1].id + 1 if self.evaluations else 1
 
-    def add(self, event: StoredEvent) -> None:
+    def training_curve(self, name: str) -> TrainingCurve:
+        if name not in self.training:
+            self.training = {**self.training, name: TrainingCurve()}
+        return self.training[name]
+
+    def has_training_from(self, step: int) -> bool:
+        return any(curve.last_step >= step for curve in self.training.values())
+
+    def add(self, event: StoredEvent) -> StoredEvent:
+        """Gives the event as it is kept."""
         match event:
             case Evaluation():
                 self.by_id[event.id] = event
                 if event.confirms is None:
-                    self._rank(event)
+                    self._rankings = {key: _ranked(each, event, key) for key, each in self._rankings.items()}
+                    if event.task is not None:
+                        self.tasks = self.tasks | {each.task: None for each in event.parts if each.task}
                     self.curve.add(event)
                     self.latest = event
                 else:
@@ -78,10 +106,12 @@ class History:
             case Failure():
                 self.failures.append(event)
             case Opening():
+                self._rank_by(event.best_by)
                 self.openings.append(event)
+                self.stop = None
                 self.curve.is_reopened = True
             case Recording():
-                self.recordings[event.result_id, event.episode] = event
+                self.recordings[event.address] = event
             case records.Pin():
                 self.pinned.add(event.result_id)
             case records.Baseline():
@@ -97,24 +127,40 @@ class History:
                 self.missed |= Counter(event.counts)
             case records.Dropped():
                 self.dropped.append(event)
+            case records.Training():
+                self.training_curve(event.name).add(event)
+                event = self._spool.lighten(event)
+            case records.Rewind():
+                for curve in self.training.values():
+                    curve.rewind(event.step)
+            case records.StopRule():
+                self.rule, self.stop = event, None
+            case records.Stop():
+                self.stop = event
         self.events.append(event)
+        return event
 
     def _extend_spans(self, evaluation: Evaluation) -> None:
         step = evaluation.step
-        for is_note, texts in ((False, evaluation.warnings), (True, evaluation.notes)):
-            for key, text in {(topic(text), is_note): text for text in texts}.items():
+        for is_note in (False, True):
+            for key, text in {(topic(text), is_note): text for text in named_findings(evaluation, is_note)}.items():
                 old = self.findings.get(key) or Span(text, is_note, evaluation, step, step, 0)
                 first, last = min(old.first_step, step), max(old.last_step, step)
                 self.findings[key] = Span(text, is_note, evaluation, first, last, old.count + 1)
 
-    def _rank(self, evaluation: Evaluation) -> None:
-        order = next((order for settings, order in self._rankings if settings == evaluation.settings), [])
-        bisect.insort(order, (-evaluation.mean, evaluation.id))
-        self._rankings = [(evaluation.settings, order), *(each for each in self._rankings if each[1] is not order)]
+    def _rank_by(self, key: str) -> None:
+        if key != self.opening.best_by:
+            self.rule = records.StopRule()  # its target was in other units
+        if key not in self._rankings:
+            rankings: _Rankings = []
+            for evaluation in self.scored:
+                rankings = _ranked(rankings, evaluation, key)
+            # Only an earlier evaluator's choice has a claim to its snapshots.
+            self._rankings = {**(self._rankings if self.openings else {}), key: rankings}
 
     def rankings(self) -> Iterator[Iterator[int]]:
-        """For each set of settings, the ids of its results from the best down."""
-        return ((result_id for _, result_id in order) for _, order in self._rankings)
+        """For each best_by and each set of settings, the ids of the results from the best down."""
+        return ((entry[-1] for entry in order) for each in self._rankings.values() for _, order in each)
 
     @property
     def scored(self) -> list[Evaluation]:
@@ -123,9 +169,9 @@ class History:
     @property
     def best(self) -> Evaluation | None:
         """Under the current settings: those of the last opening, in the env that was evaluated last."""
-        declared = self.opening.settings.items()
-        current = (order for settings, order in self._rankings if all(settings.get(k) == v for k, v in declared))
-        return next((self.by_id[order[0][1]] for order in current), None)
+        declared, rankings = self.opening.settings.items(), self._rankings.get(self.opening.best_by, ())
+        current = (order for settings, order in rankings if all(settings.get(k) == v for k, v in declared))
+        return next((self.by_id[order[0][-1]] for order in current), None)
 
     @property
     def last_settled(self) -> Evaluation | None:

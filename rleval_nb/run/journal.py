@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
 
 from rleval_nb.errors import message_of, traceback_of
-from rleval_nb.records import Evaluation, Event, Finding, Notice, Status, StoredEvent
+from rleval_nb.records import Evaluation, Event, Finding, Notice, Status, Stop, StoredEvent
 from rleval_nb.run.history import History
 from rleval_nb.run.snapshots import KeptSnapshots
 from rleval_nb.run.spares import Spares
@@ -34,7 +34,14 @@ class Journal:
     def refresh(self) -> None:
         """Reads what another has stored since."""
 
-    def add(self, event: StoredEvent) -> None:
+    def gather(self) -> None:
+        """Waits until the history has all that training has handed over."""
+
+    @property
+    def stop(self) -> Stop | None:
+        return self.history.stop
+
+    def add(self, *events: StoredEvent) -> None:
         raise NotImplementedError
 
     def pin(self, evaluation: Evaluation) -> None:

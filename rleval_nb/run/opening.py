@@ -36,6 +36,13 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
+def gather_all() -> None:
+    """For the interpreter's exit, since a run may outlive its evaluator."""
+    for writer in _writers.copy():
+        if writer.store is not None and writer.store.exists:
+            writer.gather()
+
+
 @cache
 def _versions() -> dict[str, str]:
     found = {name: next(iter(metadata.distributions(name=name)), None) for name in _LIBRARIES}

@@ -41,20 +41,22 @@ class Reader(Journal):
 
     def refresh(self) -> None:
         with self._lock:
-            history, news = self.history, self._read()
-            for event in news:
-                self._stored.append(event)
-                history.add(event)
-            if news and format_1.applies_to(history):
+            history, known = self.history, len(self._stored)
+            while events := self._read():
+                self._stored += map(history.add, events)
+                if not self._store.has_more:
+                    break
+            if (news := self._stored[known:]) and format_1.applies_to(history):
                 history.files = {each.result_id: each for each in format_1.snapshot_files(self._store, history)}
             for event in news:
                 self.publish(event)
 
-    def add(self, event: StoredEvent) -> None:
+    def add(self, *events: StoredEvent) -> None:
         """For a baseline, which lasts as long as this reader."""
-        with self._lock:
-            self.history.add(event)
-        self.publish(event)
+        for event in events:
+            with self._lock:
+                self.history.add(event)
+            self.publish(event)
 
     def pin(self, evaluation: Evaluation) -> None:
         raise StoreError("A run from load_run is read-only. Pin through an Evaluator with this run_dir.")

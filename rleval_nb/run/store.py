@@ -3,6 +3,7 @@
 import json
 import os
 import sqlite3
+import sys
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
@@ -19,6 +20,7 @@ FORMAT_VERSION = 2
 
 _APPLICATION_ID = int.from_bytes(files.APPLICATION_ID)
 _READING_SECONDS = 20
+_READ_BYTES = 16 * 2**20
 _SCHEMA = f"""
 PRAGMA application_id = {_APPLICATION_ID};
 PRAGMA user_version = {FORMAT_VERSION};
@@ -59,6 +61,7 @@ class Store:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder.expanduser().resolve()
+        self.has_more = False
         self._lock: filelock.BaseFileLock | None = None
         self._locked_file: os.stat_result | None = None
 
@@ -111,14 +114,19 @@ class Store:
         return StoreError(f"The run in {self.folder} is damaged: {reason}. {cure}")
 
     def read(self, known: Sequence[StoredEvent]) -> list[StoredEvent]:
-        """The events that follow the ``known`` ones."""
+        """The events that follow the ``known`` ones. Of a large run only the next, and then it ``has_more``."""
         try:
             with closing(self._connect(_READING_SECONDS)) as connection:
                 connection.execute("BEGIN")
                 self._check_format(connection)
                 self._check_lineage(connection, known)
                 query = "SELECT position, kind, body, arrays, checksum FROM events WHERE position > ? ORDER BY position"
-                rows = connection.execute(query, (len(known),)).fetchall()
+                rows, size = [], 0
+                with closing(connection.execute(query, (len(known),))) as cursor:
+                    while size < _READ_BYTES and (row := cursor.fetchone()):
+                        rows.append(row)
+                        size += sys.getsizeof(row[3])
+                self.has_more = size >= _READ_BYTES
         except sqlite3.Error as error:
             name = getattr(error, "sqlite_errorname", "")
             if name.startswith(("SQLITE_BUSY", "SQLITE_CANTOPEN", "SQLITE_READONLY", "SQLITE_IOERR")):

@@ -9,9 +9,10 @@ from dataclasses import replace
 
 from rleval_nb import threads
 from rleval_nb.errors import StoreError
-from rleval_nb.records import Evaluation, Finding, Missed, Notice, Opening, Pin, Snapshots, StoredEvent
+from rleval_nb.records import Evaluation, Finding, Missed, Notice, Opening, Pin, Snapshots, Stop, StopRule, StoredEvent
 from rleval_nb.run import format_1
 from rleval_nb.run.journal import Journal
+from rleval_nb.run.outbox import Outbox
 from rleval_nb.run.snapshots import Keepable
 from rleval_nb.run.spares import Spares
 from rleval_nb.run.store import OtherRun, Store, is_busy
@@ -35,6 +36,8 @@ class Writer(Journal):
         self._stored_counts: dict[str, int] = {}
         self._failing: str | None = None  # what the problem is with
         self._news: list[Notice] = []
+        self._stop: Stop | None = None
+        self.outbox = Outbox(self)
 
     def open(self) -> Opening | None:
         """Reads the folder and takes its lock, or refuses it. Gives the last opening of a run that continues."""
@@ -56,13 +59,16 @@ class Writer(Journal):
         self._own_opening = opening
 
     def _catch_up(self, store: Store) -> bool:
-        events = store.read(self.history.events) if store.exists else []
-        before = self.history.files
-        for event in events:
-            self.history.add(event)
+        before, known = self.history.files, len(self.history.events)
+        while store.exists:
+            for event in store.read(self.history.events):
+                self.history.add(event)
+            if not store.has_more:
+                break
+        has_news = len(self.history.events) > known
         self.snapshots.take_spares(each for i, each in self.history.files.items() if i not in before)
-        self._stored_counts = dict(self.history.missed) if events else self._stored_counts
-        return bool(events)
+        self._stored_counts = dict(self.history.missed) if has_news else self._stored_counts
+        return has_news
 
     def _take(self, store: Store) -> None:
         if not store.locks(store.folder):
@@ -154,19 +160,31 @@ class Writer(Journal):
             while True:
                 self.publish(self._news.pop(0))
 
-    def add(self, event: StoredEvent) -> None:
+    def add(self, *events: StoredEvent) -> None:
         def add() -> None:
             with self._writing():
-                self._record(event)
-            self._announce(event)
+                self._record(*events)
+            self._announce(*events)
 
         threads.run_whole(add, _RELEASE_SECONDS)
+
+    def gather(self) -> None:
+        self.outbox.flush()
+
+    @property
+    def stop(self) -> Stop | None:
+        return self._stop
+
+    def post_stop(self, event: Stop | StopRule) -> None:
+        """For the training thread. It shows in ``stop`` at once, and in the history soon."""
+        self._stop = event if isinstance(event, Stop) else None
+        self.outbox.post(event)
 
     def add_evaluation(self, draft: Evaluation, keepable: Keepable | None = None) -> Evaluation:
         """Gives the evaluation its id and segment. The run holds its summary."""
         history = self.history
         with self._writing():
-            evaluation = replace(draft, id=history.next_id, segment=history.segment_for(draft))
+            evaluation = draft.numbered(history.next_id, history.segment_for(draft))
             if keepable is not None:
                 self.snapshots.put(evaluation.id, keepable)
             self._record(summary := evaluation.summary())
@@ -221,6 +239,8 @@ class Writer(Journal):
                     self._news.append(Notice(Finding("store-failed", text)))
             self._announce()
 
+        if restores or self.store is None or self.store.exists:
+            self.gather()
         if self.store is not None and not threads.run_whole(release, _RELEASE_SECONDS):
             text = f"{self.folder} has not answered for {_RELEASE_SECONDS:.0f} s, and may lack the last results."
             self.report(Finding("store-failed", f"{text} Check its disk, and call shutdown() again."))
@@ -242,6 +262,7 @@ class Writer(Journal):
     def leave_to_parent(self) -> None:
         """In a forked child, where a thread that is gone may hold any lock. filelock has closed the folder's."""
         self._lock, self._news, self.snapshots.spares = threading.RLock(), [], None
+        self.outbox = Outbox(self)
         if self.store is not None:
             self.store = None
             self._fail("detached", f"New results are kept in memory only: {self.folder} belongs to the parent process.")

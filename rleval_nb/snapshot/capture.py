@@ -95,6 +95,14 @@ class Sources:
             self._training = Training(source)
         return self._training
 
+    @property
+    def has_train_env(self) -> bool:
+        return self._train_env is not None
+
+    @property
+    def training(self) -> Training | None:
+        return self._training_for(self._last_policy if agents.has_state(self._last_policy) else None)
+
     def is_training_env(self, env: object) -> bool:
         return self._training is not None and self._training.statistics.is_part_of(env)
 

@@ -235,3 +235,13 @@ def read_normalizers(path: Path) -> tuple[Normalizer, ...]:
     """Leaves the weights unread, so it is for a file that has passed its run's checksum."""
     with _reading(path) as file:
         return _normalizers(json.loads(file.metadata()[_METADATA]), file.get_tensor)
+
+
+def is_snapshot(path: Path) -> bool:
+    with safetensors.safe_open(path, "pt", backend="pread") as file:
+        return _METADATA in (file.metadata() or {})
+
+
+def read_step(path: Path) -> int | None:
+    with _reading(path) as file:
+        return json.loads(file.metadata()[_METADATA])["step"]

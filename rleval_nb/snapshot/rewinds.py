@@ -1,6 +1,6 @@
 """Notices that training's steps went back, even where nothing was evaluated at the step they went back to."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 
 class Rewinds:
@@ -10,6 +10,7 @@ class Rewinds:
         self._last: dict[str, int] = {}  # by the call, since a loop may give each another count
         self._steps: list[tuple[int, bool]] = []  # each with whether it was only the first step of a call
         self._marked = self._settled = 0
+        self.on_back: Callable[[], object] = bool  # called on the training thread
 
     def note(self, call: str, step: int) -> None:
         """The first step of a call may go back too: the run may be a stored one that was further on."""
@@ -26,6 +27,8 @@ class Rewinds:
         self._last = dict(last)
 
     def _add(self, step: int, is_first: bool) -> None:
+        if not is_first:
+            self.on_back()
         if len(self._steps) > self._marked:
             self._steps[-1] = min((step, is_first), self._steps[-1])
         else:

@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from rleval_nb.envs import vec_wrappers
+from rleval_nb.envs.reward_routes import Route, read_route
 from rleval_nb.envs.traits import TrainingLayers, Traits
 from rleval_nb.normalizers.statistics import TrainingStatistics
 from rleval_nb.snapshot.contents import Contents
@@ -17,6 +18,15 @@ class Training:
         self._vec_wrappers = vec_wrappers.wrappers_of(self.statistics.env, "Training")
         self._layers = TrainingLayers(self.statistics.env)
         self._read_layers()  # while any workers can still be asked
+        self._route: Route | None = None
+        self.reward_route()
+
+    def reward_route(self) -> Route | None:
+        """For the training thread. None if it has never been readable."""
+        with suppress(Exception):
+            if not self.statistics.collects_alone:
+                self._route = read_route(self.statistics.env) or self._route
+        return self._route
 
     def _read_layers(self) -> tuple[Traits, ...] | None:
         """None where they cannot be read, which costs only the check that compares them."""

@@ -8,7 +8,8 @@ from importlib import resources
 import jinja2
 
 from rleval_nb import stats
-from rleval_nb.view import summary
+from rleval_nb.view import summary, words
+from rleval_nb.view.task_table import task_table
 
 _IMPORT = re.compile(r'^import \{[^}]*\} from "\./([\w.]+)";\n', re.MULTILINE)
 
@@ -43,4 +44,4 @@ def template(name: str) -> jinja2.Template:
     loader = jinja2.PackageLoader("rleval_nb.view")
     return jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    ).get_template(name, globals={"summary": summary, "stats": stats})
+    ).get_template(name, globals={"summary": summary, "stats": stats, "words": words, "task_table": task_table})

@@ -17,18 +17,19 @@ import ipywidgets
 import traitlets
 
 from rleval_nb.errors import EvaluationError, StoreError, message_of, traceback_of
-from rleval_nb.records import Baseline, Event, Recording
+from rleval_nb.records import Baseline, Evaluation, Event, Recording, address_of
 from rleval_nb.run.journal import Journal
+from rleval_nb.throttle import Throttle
 from rleval_nb.view import assets, kernel, summary
 from rleval_nb.view.feed import Feed, replay_entry
 from rleval_nb.view.report import render
 from rleval_nb.view.rows import Row
-from rleval_nb.view.throttle import Throttle
 
 _UPDATE_SECONDS = 0.1  # Jupyter drops output that comes too fast
 _FOLLOW_SECONDS = 1.0
 _WAITING_SECONDS = 0.5
 _LIVE_EPISODES = 200
+_LAST_UPDATES = 200
 
 
 class Commands(Protocol):
@@ -43,7 +44,12 @@ class Commands(Protocol):
     def serve_clicks_aside(self) -> None: ...
     def cancel(self) -> None: ...
     def confirm(self) -> None: ...
-    def replay(self, result_id: int, episode: int) -> Future[Recording]: ...
+    def replay(self, result: Evaluation, episode: int) -> Future[Recording]: ...
+    def stop_training(self) -> None: ...
+
+    @property
+    def stopping(self) -> str | None:
+        """It is "possible", "asked" or "done". None until the loop has called should_stop."""
 
 
 class _Plotly(ipywidgets.Widget):
@@ -85,7 +91,8 @@ class Dashboard(anywidget.AnyWidget):
         self._status: dict[str, object] = {}
         self._seen: deque[str] = deque(maxlen=10_000)
         self._chores: deque[tuple[Row, BaseException | None]] = deque()  # commands to obey, or to say have failed
-        self._throttle = Throttle(self._work, _FOLLOW_SECONDS / 4 if journal.is_reader else _UPDATE_SECONDS)
+        pause = _FOLLOW_SECONDS / 4 if journal.is_reader else _UPDATE_SECONDS
+        self._throttle = Throttle(self._work, pause, "rleval-dashboard")
         self._next_refresh = 0.0
         self.is_shown = False  # whether a page has drawn it
         self.pages = 0  # how often a page has asked for the whole state
@@ -120,6 +127,7 @@ class Dashboard(anywidget.AnyWidget):
         status: dict[str, object] = {
             "state": "following" if journal.is_reader else "ended" if commands is None else activity,
             "canEvaluate": commands is not None,
+            "stopping": commands and commands.stopping,
             "queued": now.waiting,
             "missed": summary.missed(journal.history),
             "clickWaits": oldest_click is not None and time.monotonic() - oldest_click > _WAITING_SECONDS,
@@ -132,6 +140,9 @@ class Dashboard(anywidget.AnyWidget):
                 "step": now.step,
                 "done": len(now.episodes),
                 "total": now.total,
+                "task": now.task,
+                "taskOf": now.task_of,
+                "checkpointOf": now.checkpoint_of,
                 "returns": [float(f"{total:.6g}") for total, _ in episodes],
                 "lengths": [length for _, length in episodes],
             }
@@ -158,6 +169,8 @@ class Dashboard(anywidget.AnyWidget):
                 commands.click()
             elif commands is not None and name == "cancel":
                 commands.cancel()
+            elif commands is not None and name == "stop":
+                commands.stop_training()
             else:
                 self._chores.append((command, None))
         self._throttle.wake()
@@ -174,13 +187,15 @@ class Dashboard(anywidget.AnyWidget):
         elif name == "confirm" and commands is not None:
             commands.confirm()
         elif name == "replay":
-            address = int(command["result"]), int(command["episode"])
-            if (recording := history.recordings.get(address)) is not None:
+            result_id, episode, task = int(command["result"]), int(command["episode"]), command.get("task")
+            if (recording := history.recordings.get(address_of(result_id, episode, task))) is not None:
                 self.send({"reply": command["id"], "kind": "replay", "replay": replay_entry(recording)})
             elif commands is None:
                 raise EvaluationError("This episode has no stored replay. Making one needs a live evaluator.")
             else:
-                commands.replay(*address).add_done_callback(partial(self._after_replay, command))
+                result = history.by_id[result_id].on_task(task)
+                assert result is not None
+                commands.replay(result, episode).add_done_callback(partial(self._after_replay, command))
 
     def _after_replay(self, command: Row, future: Future[Recording]) -> None:
         """One that worked arrives with the run's events."""
@@ -213,11 +228,14 @@ class Dashboard(anywidget.AnyWidget):
                 self._journal.refresh()
         with self._journal.reporting("Updating the dashboard"):
             self._send_update()
-        return self._journal.is_reader or bool(self._chores or (commands and commands.clicks))
+        return self._journal.is_reader or self._feed.is_behind or bool(self._chores or (commands and commands.clicks))
 
     def settle(self) -> None:
         """Sends what is due, and leaves no thread behind."""
         self._throttle.drain()
+        for _ in range(_LAST_UPDATES):
+            if self._feed.is_behind:
+                self._send_update()
 
     def close(self) -> None:
         if self.comm is not None:

@@ -63,6 +63,11 @@ class Presenter:
         self._outputs.append((display(self._live_bundle(), raw=True, display_id=True), cell))
         _presenting.add(self)
 
+    def display_once(self) -> None:
+        """In a notebook that does not show it yet."""
+        if kernel.current() is not None and not self.is_displayed:
+            self.display()
+
     def _drop_outputs(self, running: tuple[str, str], keep_widget: bool) -> None:
         remaining = [(h, cell) for h, cell in self._outputs if not cell or cell[0] != running[0] or cell == running]
         if remaining or keep_widget:

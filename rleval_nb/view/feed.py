@@ -1,17 +1,23 @@
 """Reads a run by cursor, and says what a page does not know yet."""
 
 import base64
+import json
+import math
 
 from rleval_nb.records import Baseline, Evaluation, Failure, Recording, StoredEvent
 from rleval_nb.run.history import History
 from rleval_nb.view import summary
-from rleval_nb.view.figures import PALETTE, Catalogue
+from rleval_nb.view.catalogue import Catalogue, Scene
+from rleval_nb.view.figures import PALETTE, Figure
 from rleval_nb.view.rows import Row, RowBuilder
+from rleval_nb.view.task_table import task_table
+from rleval_nb.view.training import TrainingFeed
 
 _MAX_FAILURES = 20
 _MAX_DROPPED = 3
 _MAX_REPLAYS = 8
 _MAX_TRACEBACK = 6_000
+_UPDATE_BYTES = 6_000  # without the status
 
 
 def _failure_entry(failure: Failure) -> Row:
@@ -22,6 +28,7 @@ def replay_entry(recording: Recording) -> Row:
     return {
         "result": recording.result_id,
         "episode": recording.episode,
+        "task": recording.task,
         "video": base64.b64encode(recording.video).decode(),
         "rewards": [float(f"{reward:.5g}") for reward in recording.rewards.tolist()],
         "stepsPerSecond": recording.frames_per_second * recording.steps_per_frame,
@@ -36,7 +43,9 @@ class Feed:
         self._rows, self._version = RowBuilder(history.curve), history.curve.version
         self._kept: frozenset[int] = frozenset()
         self._catalogue = Catalogue()
-        self._figures_sent: object = None
+        self._figures_for: object = None
+        self._figures: dict[str, Figure] = {}  # as the page has them
+        self._training = TrainingFeed(history)
 
     def _about(self, events: list[StoredEvent], rows: list[Row]) -> Row:
         history, best = self._history, self._history.best
@@ -57,13 +66,19 @@ class Feed:
                 "findings": summary.findings(history),
                 "advice": summary.advice(history),
                 "failures": len(history.failures),
+                "stop": summary.stop_text(history),
+                "headline": (final := history.curve.final) and final.task,
+                "tasks": [
+                    [name, summary.tiles(history, task=name)] for name in history.tasks if final and name != final.task
+                ],
+                "taskTable": task_table(history),
             },
         }
         self._catalogue.notice([each for each in events if isinstance(each, Evaluation)])
-        state = (self._catalogue.version, summary.axis_name(history), history.baseline is not None)
-        if state != self._figures_sent:
-            self._figures_sent = state
-            update["figures"] = self._catalogue.figures(*state[1:])
+        if (state := (self._catalogue.version, Scene.of(history))) != self._figures_for:
+            known, self._figures_for, self._figures = self._figures, state, self._catalogue.figures(state[1])
+            update["figures"] = {name: each for name, each in self._figures.items() if each != known.get(name)}
+            update["order"] = list(self._figures)
             update["normalizers"], update["palette"] = self._catalogue.normalizers(), PALETTE
         return update
 
@@ -71,9 +86,11 @@ class Feed:
         """Starts the feed again."""
         history = self._history
         self._version, events = history.curve.version, history.events[:up_to]
-        self._cursor, self._rows, self._figures_sent = len(events), RowBuilder(history.curve), None
+        self._cursor, self._rows, self._figures_for = len(events), RowBuilder(history.curve), None
+        self._figures, self._training = {}, TrainingFeed(history)
         evaluations = [each for each in events if isinstance(each, Evaluation)]
-        return {"reset": True, **self._about(events, self._rows.build_all(evaluations, history.baseline, history.best))}
+        rows = self._rows.build_all(evaluations, history.baseline, history.best)
+        return {"reset": True, "training": self._training.news(math.inf), **self._about(events, rows)}
 
     def so_far(self) -> Row:
         """All that the feed has given, for a page that joins late."""
@@ -85,4 +102,12 @@ class Feed:
             return self.everything()
         self._cursor += len(events)
         rows = [self._rows.build(each, self._history.baseline) for each in events if isinstance(each, Evaluation)]
-        return self._about(events, rows) if events or self._kept != self._history.kept_ids else {}
+        has_figures = self._figures_for == (self._catalogue.version, Scene.of(self._history))
+        update = self._about(events, rows) if events or self._kept != self._history.kept_ids or not has_figures else {}
+        if self._training.is_behind:  # its points get what room is left
+            update["training"] = self._training.news(_UPDATE_BYTES - len(json.dumps(update)))
+        return update
+
+    @property
+    def is_behind(self) -> bool:
+        return self._training.is_behind

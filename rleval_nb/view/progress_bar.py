@@ -15,10 +15,21 @@ class _Bar(tqdm):
     monitor_interval = 0  # tqdm would otherwise leave a thread behind
 
 
+def _is_terminal() -> bool:
+    return getattr(sys.stderr, "isatty", bool)()
+
+
+@contextmanager
+def files_bar(total: int) -> Iterator[Callable[[], object]]:
+    """Gives the function that counts a file. A notebook has the dashboard's bar."""
+    with _Bar(desc="Checkpoints", unit="file", total=total, disable=not _is_terminal()) as bar:
+        yield bar.update
+
+
 @contextmanager
 def progress_bar(journal: Journal) -> Iterator[Callable[[], object]]:
     """Gives the function that redraws it."""
-    if not getattr(sys.stderr, "isatty", bool)():
+    if not _is_terminal():
         yield lambda: None
         return
     with _Bar(desc="Evaluating", unit="episode", leave=False, delay=DELAY_SECONDS, miniters=0) as bar:

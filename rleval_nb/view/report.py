@@ -22,10 +22,10 @@ _TABLE_ROWS = 200
 
 
 def _protocols(history: History) -> list[list[Evaluation]]:
-    """The evaluations under each set of settings."""
+    """The evaluations of each task under each set of settings."""
     found: dict[str, list[Evaluation]] = {}
-    for evaluation in history.scored:
-        found.setdefault(repr(sorted(evaluation.settings.items())), []).append(evaluation)
+    for part in (part for evaluation in history.scored for part in evaluation.parts):
+        found.setdefault(repr((part.task, sorted(part.settings.items()))), []).append(part)
     return list(found.values())
 
 

@@ -10,9 +10,9 @@ import numpy as np
 from rleval_nb import stats
 from rleval_nb.comparison import compare_evaluations
 from rleval_nb.records import MAX_FEATURES, Evaluation, Normalizer, group_edges, key_label
-from rleval_nb.result import agent_metrics, success_flags
+from rleval_nb.result import agent_metrics, info_figures, success_flags
 from rleval_nb.run.curve import Curve
-from rleval_nb.view import summary
+from rleval_nb.view import words
 
 Row = dict[str, Any]
 
@@ -43,7 +43,7 @@ class RowBuilder:
     def __init__(self, curve: Curve, exact: bool = False) -> None:
         self._curve, self._exact = curve, exact
         self._origins: dict[tuple[str, int, int], np.ndarray] = {}
-        self._about: object = None
+        self._about: dict[str | None, object] = {}  # by task
 
     def _line(self, evaluation: Evaluation) -> int | None:
         return {"curve": _CURVE, "earlier": evaluation.segment, "aside": None}[self._curve.place(evaluation)]
@@ -67,7 +67,13 @@ class RowBuilder:
             row[field] = self._listed(values, 3)
         return name, row
 
-    def build(self, evaluation: Evaluation, baseline: Evaluation | None, with_normalizers: bool = True) -> Row:
+    def build(
+        self,
+        evaluation: Evaluation,
+        baseline: Evaluation | None,
+        with_normalizers: bool = True,
+        is_headline: bool = True,
+    ) -> Row:
         episodes = evaluation.episodes
         row: Row = {
             "id": evaluation.id,
@@ -85,27 +91,36 @@ class RowBuilder:
             "metrics": {name: finite(float(value)) for name, value in evaluation.metrics.items()},
             "agents": agent_metrics(evaluation),
         }
+        if evaluation.task is not None:
+            row["task"] = evaluation.task
+        if evaluation.other_tasks:
+            row["others"] = [self.build(each, baseline, with_normalizers, False) for each in evaluation.other_tasks]
+        if evaluation.info:
+            row["figures"] = {name: self._listed(values, 17) for name, values in evaluation.info.items()}
+            figures = info_figures(evaluation).items()
+            row["info"] = {name: _estimate(stats.mean(values), stats.t_interval(values)) for name, values in figures}
         if evaluation.measures_success:
             row["successes"] = _successes(evaluation)
             for name, flags in success_flags(evaluation).items():
                 row[name] = _estimate(stats.mean(flags), stats.wilson_interval(flags))
         if evaluation.confirms is None and with_normalizers:
             row["normalizers"] = dict(self._normalizer(each, line) for each in evaluation.normalizers)
-        if baseline is not None and evaluation.confirms is None and evaluation.id >= baseline.id:
-            comparison = compare_evaluations(evaluation, baseline)
+        own = baseline and (baseline.on_task(evaluation.task) or (baseline if is_headline else None))
+        if own is not None and evaluation.confirms is None and evaluation.id >= own.id:
+            comparison = compare_evaluations(evaluation, own)
             row["difference"] = _estimate(comparison.difference, comparison.interval)
         about = (evaluation.warnings, evaluation.notes, evaluation.settings, evaluation.provenance)
-        if about != self._about:  # otherwise the reader takes it from the row before
-            self._about = about
-            details = summary.describe({**evaluation.settings, **evaluation.provenance})
+        if about != self._about.get(evaluation.task):  # otherwise the reader takes it from this task's row before
+            self._about[evaluation.task] = about
+            details = words.describe({**evaluation.settings, **evaluation.provenance})
             row["about"] = {"warnings": evaluation.warnings, "notes": evaluation.notes, "details": details}
-            row["about"]["checks"] = summary.checks(evaluation)
+            row["about"]["checks"] = words.checks(evaluation)
         return row
 
     def build_all(
         self, evaluations: Sequence[Evaluation], baseline: Evaluation | None, best: Evaluation | None
     ) -> list[Row]:
-        cells = sum(min(n.size, MAX_FEATURES) + 3 for each in evaluations for n in each.normalizers)
+        cells = sum(min(n.size, MAX_FEATURES) + 3 for each in evaluations for p in each.parts for n in p.normalizers)
         stride = 1 if self._exact else max(1, math.ceil(cells / _CELLS))
         rows, lines = [], set[int | None]({None})
         for position, evaluation in enumerate(evaluations):

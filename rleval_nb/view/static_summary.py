@@ -6,7 +6,7 @@ from itertools import groupby
 
 from rleval_nb.records import Evaluation
 from rleval_nb.run.history import History
-from rleval_nb.view import assets, summary
+from rleval_nb.view import assets, summary, words
 from rleval_nb.view.figures import BLUE, GREY
 
 _WIDTH, _HEIGHT = 680, 240
@@ -44,7 +44,7 @@ def _curve(history: History) -> str:
         segments=[[(x(each.step), y(each.mean), *map(y, bounds[each])) for each in members] for members in segments],
         colours=[GREY] * (len(segments) - 1) + [BLUE],
         x_ticks=[(x(step), f"{step:,}") for step in sorted({first + (last - first) * i // 4 for i in range(5)})],
-        y_ticks=[(y(value), summary.number(value)) for value in sorted({low + (high - low) * i / 4 for i in range(5)})],
+        y_ticks=[(y(value), words.number(value)) for value in sorted({low + (high - low) * i / 4 for i in range(5)})],
         axis=summary.axis_name(history),
     )
 

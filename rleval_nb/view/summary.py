@@ -1,17 +1,21 @@
 """The headline figures of a run, in words. The dashboard, the report and the fallbacks all use them."""
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from rleval_nb import stats
 from rleval_nb.comparison import compare_evaluations
+from rleval_nb.errors import listed
 from rleval_nb.findings import topic
-from rleval_nb.records import SUCCESS_FIELDS, Evaluation
+from rleval_nb.records import SUCCESS_FIELDS, TRAINING_RETURN, Evaluation
+from rleval_nb.result import interval_of, named_findings
 from rleval_nb.run.history import History, Span
+from rleval_nb.view import task_table, training
+from rleval_nb.view.words import count_of, interval_text, metric_text, number, where
 
 BUSY_SHARE = 0.3
 _COST_WINDOW = 6
 _EARLIER_WARNINGS = 10
+_METRIC_TILES = 3
 
 
 class Tile(NamedTuple):
@@ -20,27 +24,13 @@ class Tile(NamedTuple):
     details: list[str]
 
 
-def number(value: float, sign: str = "") -> str:
-    if value != 0 and not 1e-3 <= abs(value) < 1e9:
-        return f"{value:{sign}.3g}"
-    decimals = 0 if abs(value) >= 1e4 else 1 if abs(value) >= 10 else 2 if abs(value) >= 1 or not value else 3
-    return f"{value:{sign},.{decimals}f}"
-
-
-def interval_text(interval: stats.Interval | None) -> str:
-    return "no interval" if interval is None else f"{number(interval[0])} to {number(interval[1])}"
-
-
 def _interval_line(interval: stats.Interval | None) -> str:
     return "one episode: no interval" if interval is None else f"95%: {interval_text(interval)}"
 
 
 def axis_name(history: History) -> str:
-    return "evaluation" if (final := history.curve.final) is None or final.counted else "training step"
-
-
-def where(evaluation: Evaluation) -> str:
-    return f"{'evaluation' if evaluation.counted else 'step'} {evaluation.step:,}"
+    final = history.curve.final
+    return "evaluation" if (not history.training if final is None else final.counted) else "training step"
 
 
 def remark(history: History, evaluation: Evaluation) -> str | None:
@@ -49,7 +39,9 @@ def remark(history: History, evaluation: Evaluation) -> str | None:
     if evaluation.confirms is not None or (text := remarks.get(history.curve.place(evaluation))) is None:
         return None
     final = history.curve.final
-    return text + ", under other settings" * (final is not None and final.settings != evaluation.settings)
+    return text + ", under other settings" * (
+        final is not None and final.settings != history.by_id[evaluation.id].settings
+    )
 
 
 def tags(history: History) -> list[tuple[str, str]]:
@@ -85,7 +77,7 @@ def busy_share(history: History) -> float | None:
     if len(recent) < _COST_WINDOW or any(each.provenance.get("request", "call") == "call" for each in recent):
         return None
     span = recent[-1].time - recent[0].time
-    return min(1.0, sum(each.seconds for each in recent[1:]) / span) if span > 0 else None
+    return min(1.0, sum(part.seconds for each in recent[1:] for part in each.parts) / span) if span > 0 else None
 
 
 def advice(history: History) -> str | None:
@@ -104,38 +96,87 @@ def _cost(history: History, latest: Evaluation) -> Tile:
         details.append(f"{latest.slowest_share:.0%} in {latest.slowest_part}")
     if (share := busy_share(history)) is not None:
         details.append(f"busy {share:.0%} of the time")
-    value = f"{latest.seconds:.2f} s" if latest.seconds < 10 else f"{latest.seconds:,.0f} s"
+    details += [f"for {len(latest.parts)} tasks"] * bool(latest.other_tasks)
+    seconds = sum(each.seconds for each in latest.parts)
+    value = f"{seconds:.2f} s" if seconds < 10 else f"{seconds:,.0f} s"
     return Tile("Cost per evaluation", value, details)
 
 
-def tiles(history: History, latest_label: str = "Latest") -> list[Tile]:
-    latest, final, best = history.latest, history.curve.final, history.best
-    if latest is None or final is None:
-        return []
-    found = [_score(latest_label if latest is final else "Final", final)]
-    others = (
-        {"Latest": None if latest is final else latest, "Best so far": best}
-        if latest_label == "Latest"
-        else {"Best": best}
-    )
-    for label, each in others.items():
+def _measure(label: str, evaluation: Evaluation, key: str) -> Tile:
+    interval = interval_of(evaluation, key)
+    return Tile(label, metric_text(evaluation, key), [f"95%: {interval_text(interval, key)}"] if interval else [])
+
+
+def _chosen(label: str, evaluation: Evaluation, key: str, detail: str) -> Tile:
+    """A score by ``best_by``."""
+    if key == "reward":
+        return _score(label, evaluation, detail)
+    tile = _measure(label, evaluation, key)
+    return tile._replace(details=[*tile.details, f"{key}, return {number(evaluation.mean)}", detail])
+
+
+def _confirmed(history: History, task: str | None, key: str) -> Tile | None:
+    """What has stopped training, or else the best, or else the newest."""
+    best, stop = history.best, history.stop
+    found = {i: part for i, each in history.confirmations.copy().items() if (part := each.on_task(task))}
+    preferred = (found.get(stop.details.get("result", 0)) if stop else None) or (best and found.get(best.id))
+    if (confirmation := preferred or max(found.values(), key=lambda each: each.id, default=None)) is None:
+        return None
+    tile = _chosen("Confirmed", confirmation, key, f"{len(confirmation.episodes)} fresh episodes")
+    if (chosen := history.by_id[confirmation.confirms or 0]) is not best:
+        tile.details.append(f"{where(chosen)}, selected at {metric_text(chosen.on_task(task) or chosen, key)}")
+    return tile
+
+
+def _training_return(history: History) -> Tile | None:
+    if (recent := training.recent_return(history)) is None:
+        return None
+    details = [f"last {count_of(recent[1], 'episode')}", *filter(None, [training.remark(history)])]
+    return Tile("Training return", number(recent[0]), details)
+
+
+def tiles(history: History, latest_label: str = "Latest", task: str | None = None, cost: bool = True) -> list[Tile]:
+    """Of the headline, or of the same snapshots on another ``task``."""
+    whole = history.latest, history.curve.final, history.best, history.baseline
+    latest, final, best, baseline = (each and each.on_task(task) for each in whole)
+    key = history.opening.best_by if task is None else "reward"
+    trained = _training_return(history) if task is None else None
+    if final is None:
+        missing = Tile(latest_label, "–", [f"no result at {where(whole[1])}"]) if whole[1] else None
+        return list(filter(None, [missing, trained]))
+    found: list[Tile | None] = [_score(latest_label if whole[0] is whole[1] else "Final", final)]
+    others = {"Latest": None if latest is final else latest, "Best so far": best}
+    for label, each in (others if latest_label == "Latest" else {"Best": best}).items():
         if each is not None:
-            found.append(tile := _score(label, each))
-            tile.details.extend(filter(None, [remark(history, each)]))
-    confirmations = history.confirmations.copy()
-    newest = max(confirmations.values(), key=lambda each: each.id, default=None)
-    if confirmation := (best and confirmations.get(best.id)) or newest:
-        chosen = history.by_id[confirmation.confirms or 0]
-        tile = _score("Confirmed", confirmation, f"{len(confirmation.episodes)} fresh episodes")
-        if chosen is not best:
-            tile.details.append(f"{where(chosen)}, selected at {number(chosen.mean)}")
-        found.append(tile)
-    if (baseline := history.baseline) is not None and baseline is not final:
+            found.append(tile := _chosen(label, each, key if label != "Latest" else "reward", where(each)))
+            chosen = "by the headline" if task is not None and label != "Latest" else None
+            tile.details.extend(filter(None, [remark(history, each), chosen]))
+    found.append(_confirmed(history, task, key))
+    if baseline is not None and baseline is not final:
         comparison = compare_evaluations(final, baseline)
         verdict = f"{comparison.verdict} ({'paired' if comparison.paired else 'unpaired'})"
         details = [_interval_line(comparison.interval), verdict]
         found.append(Tile(f"Against {where(baseline)}", number(comparison.difference, "+"), details))
-    return [*found, _success(final), _cost(history, latest)]
+    found += [_success(final), *(_measure(name, final, name) for name in list(final.info)[:_METRIC_TILES]), trained]
+    return list(filter(None, [*found, _cost(history, latest or final) if cost else None]))
+
+
+def stop_text(history: History) -> str | None:
+    if (stop := history.stop) is None:
+        return None
+    rule, key, cause = history.rule, history.opening.best_by, stop.reason
+    if (
+        stop.reason == "target"
+        and (chosen := history.by_id.get(stop.details.get("result", 0)))
+        and rule.target is not None
+    ):
+        cause = f"the snapshot of {where(chosen)} is confirmed at the target, {'' if key == 'reward' else f'{key} '}"
+        cause += f"{rule.target:g}, or above"
+    elif stop.reason == "patience" and rule.patience:
+        cause = f"{count_of(rule.patience, 'evaluation')} in a row brought no new best"
+    elif stop.reason == "user":
+        cause = "Stop training was pressed"
+    return f"At {axis_name(history).removeprefix('training ')} {stop.step:,}: {cause}."
 
 
 def _span_text(span: Span) -> str:
@@ -147,7 +188,7 @@ def _span_text(span: Span) -> str:
 def findings(history: History) -> dict[str, list[tuple[str, str]]]:
     """Each finding once, with its steps. A warning is "earlier" unless the best, the final or a later result has it."""
     final, best = history.curve.final, history.best
-    of_best = {topic(text) for text in best.warnings} if best else set()
+    of_best = {topic(text) for text in named_findings(best, notes=False)} if best else set()
     found: dict[str, list[tuple[str, str]]] = {"warnings": [], "earlier": [], "notes": []}
     for (name, is_note), span in history.findings.copy().items():
         if (final and span.newest.id >= final.id) or (name in of_best and not is_note):
@@ -157,22 +198,23 @@ def findings(history: History) -> dict[str, list[tuple[str, str]]]:
     return {**found, "earlier": found["earlier"][-_EARLIER_WARNINGS:]}
 
 
-def describe(mapping: Mapping[str, object]) -> list[tuple[str, str]]:
-    """Settings or provenance as label and text."""
-    texts = {name: ", ".join(map(str, value)) if isinstance(value, list) else value for name, value in mapping.items()}
-    return [
-        (name.replace("_", " "), str(text)) for name, text in texts.items() if text is not None and name != "checks"
-    ]
+def details(history: History) -> list[str]:
+    """What a row of ``rleval show`` has no column for."""
+    usual = ("Latest", "Final", "Success", *(("Best", "Confirmed") if history.opening.best_by == "reward" else ()))
+    found = [tile for tile in tiles(history, "Final", cost=False) if tile.label not in usual]
+    return [*(_tile_text(tile) for tile in found if not tile.label.startswith("Against")), *_story(history)]
 
 
-def checks(evaluation: Evaluation) -> list[tuple[str, str, str]]:
-    """Each check's title and verdict, and the verdict's first word. Results of the first release have none."""
-    verdicts = evaluation.provenance.get("checks", {})
-    return [(title, verdict, verdict.partition(" ")[0].rstrip(":")) for title, verdict in verdicts.items()]
+def _tile_text(tile: Tile) -> str:
+    text = f"{tile.label}: {tile.value}" + f" ({'; '.join(tile.details)})" * bool(tile.details)
+    return text.replace("– (not measured)", "not measured")
 
 
-def count_of(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+def _story(history: History) -> list[str]:
+    lines = task_table.as_lines(history)
+    if names := [name for name in history.training if name != TRAINING_RETURN]:
+        lines.append(f"Training curves: {listed(names)}")
+    return lines + [f"Stopped. {text}" for text in filter(None, [stop_text(history)])]
 
 
 def as_text(history: History, state: str | None = None) -> str:
@@ -182,9 +224,8 @@ def as_text(history: History, state: str | None = None) -> str:
     counts += [*missed(history), *filter(None, [state])]
     lines = [f"{'Evaluator' if state else 'Run'} {history.name!r}: {', '.join(counts)}"]
     if labels := tags(history):
-        lines.append(f"  Tags: {', '.join(f'{name}={value}' for name, value in labels)}")
-    for tile in tiles(history)[:-1]:
-        lines.append(f"  {tile.label}: {tile.value} ({'; '.join(tile.details)})")
+        lines.append(f"Tags: {', '.join(f'{name}={value}' for name, value in labels)}")
+    lines += [*map(_tile_text, tiles(history, cost=False)), *_story(history)]
     if history.latest is not None and history.latest.warnings:
-        lines.append(f"  {count_of(len(history.latest.warnings), 'warning')}: see run.latest.warnings")
-    return "\n".join(line.replace("– (not measured)", "not measured") for line in lines)
+        lines.append(f"{count_of(len(history.latest.warnings), 'warning')}: see run.latest.warnings")
+    return "\n  ".join(lines)

@@ -12,12 +12,12 @@ from rleval_nb.adapters.isolation import import_quietly
 from rleval_nb.envs.instances import Sharing
 from rleval_nb.envs.loans import Loans
 from rleval_nb.errors import message_of, require_extra
-from rleval_nb.rollout.job import Job, OnEpisode, Outcome, WorkerConfig
+from rleval_nb.rollout.job import Configs, Job, OnEpisode, Outcome
 from rleval_nb.workers.group import WorkerGroup
+from rleval_nb.workers.local import LocalWorker
 from rleval_nb.workers.process import ProcessTransport
 from rleval_nb.workers.progress import Progress
 from rleval_nb.workers.remote import Startup
-from rleval_nb.workers.runner import Runner
 from rleval_nb.workers.schemes import check_schemes
 
 BACKENDS = ("thread", "process", "ray")
@@ -28,6 +28,9 @@ class Worker(Protocol):
 
     def start(self) -> None:
         """Does ahead of time what the first job would otherwise wait for."""
+
+    def await_ready(self, job: Job, is_cancelled: Callable[[], bool]) -> None:
+        """Waits for that, which counts towards no timeout. It may raise as ``run`` does."""
 
     def run(self, job: Job, on_episode: OnEpisode, is_cancelled: Callable[[], bool]) -> Outcome:
         """Raises Cancelled soon after ``is_cancelled()``. The next job works after any exception."""
@@ -56,17 +59,17 @@ class Backend:
         if self.name == "process" and os.name != "posix":
             raise ValueError("backend='process' needs Linux or macOS. Use backend='thread' or backend='ray'.")
 
-    def worker_factory(self, config: WorkerConfig, is_training_env: Callable[[object], bool]) -> Callable[[], Worker]:
+    def worker_factory(self, configs: Configs, is_training_env: Callable[[object], bool]) -> Callable[[], Worker]:
         if self.name == "thread":
             import_quietly()
-            sharing = Sharing(is_training_env, Loans(config.env))
-            return lambda: Runner(config, sharing=sharing, init_fn=self.init_fn)
+            sharing = {task: Sharing(is_training_env, Loans(config.env)) for task, config in configs.items()}
+            return lambda: LocalWorker(configs, sharing, self.init_fn)
         try:
-            pickles = cloudpickle.dumps(self.init_fn), cloudpickle.dumps(config)
+            pickles = cloudpickle.dumps(self.init_fn), cloudpickle.dumps(configs)
         except Exception as error:
             raise TypeError(
-                f"The env factory, the policy or init_fn cannot be sent to a worker ({message_of(error)}). "
-                "Create such objects inside the factory, or use backend='thread'."
+                f"The env factory, the policy, reset_options or init_fn cannot be sent to a worker "
+                f"({message_of(error)}). Create such objects inside the factory, or use backend='thread'."
             ) from error
         startup = Startup(*pickles, torch.get_num_threads(), str(torch.get_default_dtype()).removeprefix("torch."))
         if self.name == "process":

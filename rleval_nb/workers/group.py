@@ -66,7 +66,7 @@ class WorkerGroup:
         self._links[self._links.index(link)] = None
         return link.close(at_once)
 
-    def _await_ready(self, job: Job, is_cancelled: Callable[[], bool]) -> None:
+    def await_ready(self, job: Job, is_cancelled: Callable[[], bool]) -> None:
         """A cancellation leaves the workers to finish starting, for the next job."""
         self._transport.open(self._links, job)
         start = time.monotonic()
@@ -96,7 +96,7 @@ class WorkerGroup:
 
     def _run(self, job: Job, on_episode: OnEpisode, is_cancelled: Callable[[], bool]) -> Outcome:
         transport, links = self._transport, self._links
-        self._await_ready(job, is_cancelled)
+        self.await_ready(job, is_cancelled)
         parcel, self._jobs = transport.pack(job, links), self._jobs + 1
         size = 1 if job.replay is not None else min(len(links), job.settings.num_trajectories)
         busy: dict[Link, int] = {}
@@ -129,7 +129,7 @@ class WorkerGroup:
                         outcomes[share] = pickle.loads(content[0])
                     elif kind == "died" and retries:
                         retries -= 1
-                        self._await_ready(job, is_cancelled)
+                        self.await_ready(job, is_cancelled)
                         submit(share)
                     else:
                         error = error or WorkerError(*content)

@@ -25,7 +25,7 @@ _PULSE_SECONDS = 1.0
 @dataclass(frozen=True)
 class Startup:
     init_fn: bytes
-    config: bytes
+    configs: bytes
     torch_threads: int
     default_dtype: str
 
@@ -78,12 +78,12 @@ class Remote:
                 init_fn()
             import torch
 
-            from rleval_nb.workers.runner import Runner
+            from rleval_nb.workers.local import LocalWorker
 
             if init_fn is None or torch.get_num_threads() > self._startup.torch_threads:
                 torch.set_num_threads(self._startup.torch_threads)  # the count can change the rounding
             torch.set_default_dtype(getattr(torch, self._startup.default_dtype))
-            runner, unpack = Runner(pickle.loads(self._startup.config)), connect()
+            runner, unpack = LocalWorker(pickle.loads(self._startup.configs)), connect()
         except Exception as error:
             self._emit(("failed", f"The worker could not start: {message_of(error)}", traceback_of(error)))
             self._inbox.get()  # one that exited would be replaced, with its message unread

@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-import torch
 
 from rleval_nb.adapters import compiling
 from rleval_nb.adapters.isolation import Draws
@@ -24,12 +23,13 @@ from rleval_nb.normalizers.matching import Match, match_statistics
 from rleval_nb.normalizers.statistics import by_model
 from rleval_nb.records import Finding
 from rleval_nb.rollout import costs, inputs
+from rleval_nb.rollout.episodes import EnvironmentLoop
+from rleval_nb.rollout.info_metrics import InfoMetrics
 from rleval_nb.rollout.job import Job, OnEpisode, Outcome, WorkerConfig
 from rleval_nb.rollout.setup import Remedy, Setup
 from rleval_nb.rollout.transitions import Transitions
 from rleval_nb.rollout.video import Camera
 from rleval_nb.workers.building import build_setup
-from rleval_nb.workers.progress import Progress
 
 
 def _played_again(reason: str) -> Finding:
@@ -38,32 +38,25 @@ def _played_again(reason: str) -> Finding:
 
 
 class Runner:
-    """The thread back end's Worker, and the inside of each process and Ray actor, which has no ``sharing``."""
+    """Plays one task. In a process or a Ray actor it has no ``sharing``."""
 
-    def __init__(
-        self, config: WorkerConfig, *, sharing: Sharing | None = None, init_fn: Callable[[], object] | None = None
-    ) -> None:
-        self._config, self._init_fn, self._draws = config, init_fn, Draws(owns_process=sharing is None)
+    def __init__(self, config: WorkerConfig, sharing: Sharing | None) -> None:
+        self._config, self._draws = config, Draws(owns_process=sharing is None)
         self._instances = Instances(config.env, self._draws, is_env=is_env, sharing=sharing)
+        self._instances.reset_options = config.reset_options
         self._setup: Setup | None = None
         self._schedule = Schedule()
         self._remedies: dict[Remedy, Finding] = {}
 
-    def start(self) -> None:
-        pass
-
-    def progress(self) -> Progress:
-        return Progress(self._instances.beats)
+    @property
+    def beats(self) -> int:
+        return self._instances.beats
 
     def close(self) -> None:
         self._setup = None
         self._instances.close()
 
     def run(self, job: Job, on_episode: OnEpisode, is_cancelled: Callable[[], bool]) -> Outcome:
-        torch.get_num_threads()  # until it asks, a new thread ignores set_num_threads and keeps every core busy
-        if self._init_fn is not None:
-            self._init_fn()
-            self._init_fn = None
         if self._draws.owns_process:
             return self._with_remedies(job, on_episode, is_cancelled)
 
@@ -181,6 +174,12 @@ class Runner:
                 f"That result is from the env {job.repeats['env']}, and this evaluator's is {layout.description}. "
                 "Confirm it with an evaluator of its own env, or score it here with evaluate(run.snapshot(result))."
             )
+        if job.repeats is not None and job.repeats.get("reset_options") != config.recorded_options:
+            theirs, own = job.repeats.get("reset_options"), config.recorded_options
+            raise EvaluationError(
+                f"That result was played with reset_options={theirs}, and this evaluator has {own}. "
+                "Use an evaluator with the same ones."
+            )
         start = time.perf_counter()
         loading = cleanup.enter_context(setup.agent.playing(job.contents.policy, job.settings.exploration_type))
         try:
@@ -193,7 +192,10 @@ class Runner:
         steps = Transitions(envs.specs.reward_dtype) if config.keeps_steps else None
         camera = None if job.replay is None else Camera(envs, job.replay % size, job.replay_length, cleanup)
         watchers = inspection.observers if inspection else []
-        loop = setup.loop(job, [*probes.values(), *filter(None, (steps, camera)), *watchers])
+        wanted = {} if camera else config.info_metrics
+        figures = InfoMetrics(wanted, envs.infos, lambda: bool(config.success_key) and not loop.rules.saw_success)
+        optional = (steps, camera, figures if wanted or config.success_key else None)
+        loop: EnvironmentLoop = setup.loop(job, [*probes.values(), *filter(None, optional), *watchers])
         has_dumps = config.dump_video and any(layer.dumps for layer in layout.layers)
         dumps, episodes = has_dumps and job.share[0] == 0 and job.replay is None, []
         if has_dumps:
@@ -203,8 +205,10 @@ class Runner:
                 for episode in loop.play(first, live):
                     episodes.append(episode)
                     on_episode(episode.index, episode.total, episode.length)
+                played = [each for each in episodes[-len(live) :] if each.index >= first]
+                figures.hand_over(played, first, len(live))
                 if steps is not None:
-                    steps.hand_over([each for each in episodes[-len(live) :] if each.index >= first], first, cap)
+                    steps.hand_over(played, first, cap)
         seeding = "each episode" if layout.seeds_each_row else f"whole batches of {size}"
         outcome = Outcome(
             settings={"env": layout.description, "seeding": seeding},
@@ -214,7 +218,8 @@ class Runner:
             episodes=sorted(episodes, key=lambda episode: episode.index),
             inputs={key: probe.moments for key, probe in probes.items()},
             saw_success=loop.rules.saw_success,
-            entries=list(envs.specs.observations),
+            saw_metrics=figures.seen,
+            entries=figures.offered,
             recording=camera.finish(episodes[0]) if camera else None,
         )
         if inspection and episodes:

@@ -14,7 +14,7 @@ from rleval_nb.engine.engine import Engine, Refused
 from rleval_nb.engine.requests import Request
 from rleval_nb.errors import Cancelled
 from rleval_nb.records import Evaluation, Failure, Notice, Status
-from rleval_nb.rollout.job import Outcome, Settings
+from rleval_nb.rollout.job import Job, Outcome, Settings
 from rleval_nb.workers.progress import Progress
 from tests.helpers import PATIENCE
 from tests.synthetic import evaluation_of, journal_of
@@ -25,10 +25,10 @@ SETTINGS = Settings(num_trajectories=1, seed=0, max_steps=None, exploration_type
 class Made(Request):
     """Its result is its step. Its snapshot says where it fails, if anywhere."""
 
-    def job(self, history):
-        return self.snapshot
+    def jobs(self, journal):
+        return [Job(self.snapshot, self.step, SETTINGS)]
 
-    def conclude(self, job, outcome, scorer, journal):
+    def conclude(self, played, scorer, journal, lost):
         return evaluation_of([self.step], self.step)
 
     def publish(self, conclusion, journal):
@@ -49,7 +49,7 @@ class HeldWorker:
         assert self.opened.wait(PATIENCE)
         if is_cancelled():
             raise Cancelled
-        if job == "in the worker":
+        if job.contents == "in the worker":
             raise OSError("no luck")
         on_episode(0, 1.5, 2)
         return Outcome({}, {}, [], [])
@@ -70,7 +70,7 @@ class Bench:
         )
 
     def submit(self, step, origin="tick", fails=None):
-        return self.engine.submit(Made(snapshot=fails, step=step, counted=False, settings=SETTINGS), origin)
+        return self.engine.submit(Made(snapshot=fails, step=step, counted=False, tasks=[SETTINGS]), origin)
 
     def drain(self):
         self.worker.opened.set()
@@ -188,7 +188,7 @@ def test_a_subscriber_that_always_raises_is_reported_and_costs_nothing(bench):
 def test_a_fault_in_publishing_reaches_the_caller(bench):
     bench.worker.opened.set()
     with pytest.raises(EvaluationError, match="step 4 failed: OSError: no luck"):
-        bench.engine.call(Made(snapshot="in publishing", step=4, counted=False, settings=SETTINGS), lambda: None)
+        bench.engine.call(Made(snapshot="in publishing", step=4, counted=False, tasks=[SETTINGS]), lambda: None)
 
 
 def test_an_idle_worker_winds_down_and_the_next_request_starts_one():

@@ -51,7 +51,35 @@ function lineData(rows, path, style) {
   return data.x.length > 80 && style.mode === "lines+markers" ? { ...data, mode: "lines" } : data;
 }
 
+// Of so many groups of neighbours, or of each stretch. A step is never parted.
+function means(stretches, points) {
+  if (points == null) return stretches.map(([x, y]) => ({ x, y }));
+  const groups = [];
+  for (const each of stretches.filter(([, y]) => y != null)) {
+    const last = groups.at(-1);
+    if (!last || (last.length >= stretches.length / points && last.at(-1)[0] !== each[0])) groups.push([]);
+    groups.at(-1).push(each);
+  }
+  const sum = (group, value) => group.reduce((total, each) => total + value(each) * (each[2] ?? 1), 0);
+  const mean = (group, item) => sum(group, (each) => each[item]) / sum(group, () => 1);
+  return groups.map((group) => ({ x: Math.round(mean(group, 0)), y: mean(group, 1) }));
+}
+
+function trainingData(bind, lines) {
+  const stretches = lines.at(-1);
+  if (bind.part === "earlier") return joined(lines.slice(0, -1).map((line) => means(line, bind.points)));
+  if (bind.part === "mean") {
+    const points = means(stretches, bind.points);
+    return { ...joined([points]), ...(points.length === 1 && { mode: "markers" }) };
+  }
+  const ends = (each) => (each.length > 2 ? [each.slice(3, 5), each.slice(5, 7)].sort((a, b) => a[0] - b[0]) : [each]);
+  const extremes = stretches.filter(([, y]) => y != null).flatMap(ends).map(([x, y]) => ({ x, y }));
+  const top = extremes.length ? Math.max(...extremes.map((point) => point.y)) : 0;
+  return joined([bind.part === "extremes" ? extremes : stretches.filter((each) => each.length > 7).map((each) => ({ x: each[7], y: top }))]);
+}
+
 const FILLERS = {
+  training: (bind, _, { training }) => (training?.has(bind.name) ? [trainingData(bind, training.get(bind.name).lines)] : []),
   line: (bind, rows, _, style) => [lineData(rows, bind.path, style)],
   band(bind, rows) {
     const points = thin(pointsOf(rows, bind.path), MAX_POINTS, (p) => p.y[1], (p) => p.y[2]);
@@ -107,10 +135,14 @@ function inView(rows, range) {
 }
 
 export function bindTraces(figure, store, context) {
-  const chosen = (rows = "curve") => (rows === "best" ? [store.byId.get(store.run.best)].filter(Boolean) : inView(store.places[rows], context.range));
+  function chosen({ rows = "curve", task = store.task }) {
+    const { byId, places } = store.rowsOf(task);
+    return rows === "best" ? [byId.get(store.run.best)].filter(Boolean) : inView(places[rows], context.range);
+  }
+  const training = figure.section !== "main" || store.task == null ? store?.training : null;
   return figure.traces.flatMap(({ bind, ...style }) => {
     if (!bind) return [style];
-    const filled = FILLERS[bind.kind](bind, chosen(bind.rows), context, style);
+    const filled = FILLERS[bind.kind](bind, chosen(bind), { ...context, training }, style);
     return filled.filter((data) => data.x?.length || data.y?.length).map((data) => ({ ...structuredClone(style), ...data }));
   });
 }

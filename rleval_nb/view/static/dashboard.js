@@ -1,9 +1,10 @@
 // The live view: header, buttons, tabs and messages.
-import { curvesView } from "./curves.js";
+import { curvesView, scalarsView } from "./curves.js";
 import { formatNumber, h, refill } from "./dom.js";
 import { episodesView } from "./episodes.js";
 import { normalizerViews } from "./normalizers.js";
 import { Plots } from "./plot.js";
+import { taskSwitch, tasksView } from "./tasks.js";
 
 const TABS = { overview: "Overview", episodes: "Episodes", normalizers: "Normalisers" };
 const STATES = { idle: "Idle", evaluating: "Evaluating", confirming: "Confirming", replaying: "Replaying", hanging: "Hanging", following: "Stored run", ended: "View only" };
@@ -49,6 +50,15 @@ function messagesView(store, commands) {
   return { element: h("div", { class: "rl-messages" }, trouble, older.element, current, earlier.element, quiet.element), update };
 }
 
+function progressText({ done, total, task, taskOf, checkpointOf }) {
+  const parts = [checkpointOf && `checkpoint ${checkpointOf[0] + 1} of ${checkpointOf[1]}`, taskOf[1] > 1 && task, `${done} / ${total} episodes`];
+  return parts.filter(Boolean).join(", ");
+}
+
+function progressShare({ done, total, taskOf, checkpointOf }) {
+  return [taskOf, checkpointOf ?? [0, 1]].reduce((share, [index, count]) => (index + share) / count, done / total);
+}
+
 function headerView(store, commands) {
   const name = h("h2");
   const state = h("span", { class: "rl-state", role: "status" });
@@ -60,6 +70,7 @@ function headerView(store, commands) {
     ["evaluate", "Evaluate now", () => true, "rl-primary"],
     ["cancel", "Cancel", () => store.status.state !== "idle" || store.status.clickWaits],
     ["confirm", "Confirm best", () => store.run.best != null],
+    ["stop", "Stop training", () => store.status.stopping === "possible"],
     ["export", "Export report", () => true],
   ].map(([command, label, isEnabled, kind]) => {
     // aria-disabled, because a disabled button would drop the keyboard's focus.
@@ -67,30 +78,35 @@ function headerView(store, commands) {
     return { command, label, isEnabled, element };
   });
   buttons[2].element.title = "Score the best snapshot again on fresh seeds";
+  buttons[3].element.title = "Make should_stop() true, so that the loop ends by itself";
+  const stopped = h("div", { role: "status" });
 
   function update() {
     const { status, run } = store;
     const { progress } = status;
     name.textContent = run.name;
     state.dataset.state = status.state;
-    const counts = progress ? ` ${progress.done} / ${progress.total} episodes` : "";
+    const counts = progress ? ` ${progressText(progress)}` : "";
     state.textContent = STATES[status.state] + counts + (status.queued ? `, ${status.queued} waiting` : "");
     missed.textContent = status.missed.join(", ");
     refill(tags, run.tags, () => run.tags.map(([label, value]) => h("span", {}, h("span", { class: "rl-muted" }, label), " ", value)));
-    bar.value = progress ? progress.done / progress.total : 0;
+    bar.value = progress ? progressShare(progress) : 0;
     for (const { command, label, isEnabled, element } of buttons) {
       const waits = commands.isUnanswered(command) || (command === "evaluate" && status.clickWaits);
-      element.textContent = waits ? `${label}: waiting for the cell…` : label;
-      element.hidden = command !== "export" && !status.canEvaluate;
+      const isStopping = command === "stop" && status.stopping === "asked";
+      element.textContent = isStopping ? "Stopping…" : waits ? `${label}: waiting for the cell…` : label;
+      element.hidden = command === "stop" ? !status.stopping : command !== "export" && !status.canEvaluate;
       element.setAttribute("aria-disabled", String(!isEnabled()));
     }
-    refill(tiles, run.tiles, () =>
-      run.tiles.map(([label, value, details]) => h("div", { class: "rl-tile" }, h("span", {}, label), h("strong", {}, value), details.map((line) => h("small", {}, line)))),
+    refill(stopped, run.stop, () => run.stop && message("stopped", "Training stopped", run.stop));
+    const shown = run.tasks.find(([task]) => task === store.task)?.[1] ?? run.tiles;
+    refill(tiles, shown, () =>
+      shown.map(([label, value, details]) => h("div", { class: "rl-tile" }, h("span", {}, label), h("strong", {}, value), details.map((line) => h("small", {}, line)))),
     );
   }
 
   const actions = h("span", { class: "rl-actions" }, buttons.map((button) => button.element));
-  return { element: h("div", {}, h("header", { class: "rl-header" }, name, state, missed, actions), tags, bar, tiles), update };
+  return { element: h("div", {}, h("header", { class: "rl-header" }, name, state, missed, actions), tags, bar, tiles, stopped), update };
 }
 
 function tabsView(store) {
@@ -119,15 +135,21 @@ function tabsView(store) {
 export function mountDashboard(parent, store, commands, Plotly) {
   const plots = new Plots(Plotly, store);
   const [header, tabs, messages] = [headerView(store, commands), tabsView(store), messagesView(store, commands)];
+  const task = taskSwitch(store);
   const views = {
-    overview: [curvesView(store, plots, (selected) => store.choose({ selected, episode: null, tab: "episodes" })), normalizerViews(store, plots, false)],
+    overview: [
+      curvesView(store, plots, (selected) => store.choose({ selected, episode: null, tab: "episodes" })),
+      tasksView(store, plots),
+      scalarsView(store, plots, "Training"),
+      normalizerViews(store, plots, false),
+    ],
     episodes: [episodesView(store, plots, commands)],
     normalizers: [normalizerViews(store, plots, true)],
   };
   const panels = Object.entries(views).map(([tab, parts]) => ({ tab, parts, element: h("div", { role: "tabpanel", "aria-label": TABS[tab] }, parts.map((part) => part.element)) }));
   const hint = h("p");
   const empty = h("div", { class: "rl-empty" }, h("h3", {}, "No evaluations yet"), hint);
-  const body = h("div", {}, tabs.element, panels.map((panel) => panel.element));
+  const body = h("div", {}, h("div", { class: "rl-bar-of-tabs" }, tabs.element, task.element), panels.map((panel) => panel.element));
   // The attribute keeps JupyterLab's shortcuts from taking the keys.
   const root = h("div", { class: "rl rl-live", "data-lm-suppress-shortcuts": "true" }, header.element, empty, body, messages.element);
   parent.append(root);
@@ -135,14 +157,14 @@ export function mountDashboard(parent, store, commands, Plotly) {
   let frame = null;
   function update() {
     frame = null;
-    const hasData = store.curve.length > 0 || store.status.progress?.returns.length > 0;
+    const hasData = store.rowsOf(null).places.curve.length > 0 || store.training.size > 0 || store.status.progress?.returns.length > 0;
     [empty.hidden, body.hidden] = [hasData, !hasData];
     refill(hint, store.status.canEvaluate, () =>
       store.status.canEvaluate
         ? ["Press the button above, even while a cell is training. Or pass ", h("code", {}, "every="), " and call ", h("code", {}, "evaluator.tick(step)"), " in your loop."]
         : "Results appear here as they are written.",
     );
-    for (const view of [header, tabs, messages]) view.update();
+    for (const view of [header, tabs, task, messages]) view.update();
     for (const { tab, parts, element } of panels) {
       element.hidden = tab !== store.ui.tab;
       if (hasData && !element.hidden) for (const part of parts) part.update();

@@ -19,7 +19,7 @@ function chooser(store, row, commands) {
     go("Previous evaluation", store.rows[position - 1], "‹"),
     go("Next evaluation", store.rows[position + 1], "›"),
     h("h3", {}, row.confirms == null ? `#${row.id}` : `#${row.id}, confirming #${row.confirms},`, ` at ${store.run.axis} ${formatNumber(row.step)}`),
-    h("span", { class: "rl-muted" }, `mean ${mean}`, row.returns.length > 1 && ` (95%: ${low} to ${high})`),
+    h("span", { class: "rl-muted" }, row.task != null && `${row.task}: `, `mean ${mean}`, row.returns.length > 1 && ` (95%: ${low} to ${high})`),
     row.confirms == null && row.place in PLACES && h("span", { class: "rl-state" }, PLACES[row.place]),
     h(
       "span",
@@ -42,18 +42,20 @@ function episodeTable(store, row, play, canPlay) {
   const [column, direction] = store.ui.sort;
   const episodes = episodesOf(row).sort((a, b) => direction * ((a[column] > b[column]) - (a[column] < b[column])));
   const kind = (name) => TEXT_COLUMNS.includes(name) && "rl-text";
-  const headings = Object.entries(COLUMNS).map(([name, label]) =>
+  const columns = { ...COLUMNS, ...Object.fromEntries(Object.keys(row.figures ?? {}).map((name) => [`figure ${name}`, name])) };
+  const isExact = (name) => name !== "return" && name in COLUMNS;
+  const headings = Object.entries(columns).map(([name, label], index) =>
     h(
       "th",
       { class: kind(name), "aria-sort": name === column && (direction > 0 ? "ascending" : "descending") },
-      h("button", { "data-key": name, onclick: () => store.choose({ sort: [name, name === column ? -direction : 1] }) }, label),
+      h("button", { "data-key": `sort${index}`, onclick: () => store.choose({ sort: [name, name === column ? -direction : 1] }) }, label),
     ),
   );
   const lines = episodes.map((each) =>
     h(
       "tr",
       { class: each.episode === store.ui.episode && "rl-chosen", onclick: () => canPlay(each.episode) && play(each.episode) },
-      Object.keys(COLUMNS).map((name) => h("td", { class: kind(name) }, name === "return" ? formatNumber(each[name]) : String(each[name]))),
+      Object.keys(columns).map((name) => h("td", { class: kind(name) }, isExact(name) ? String(each[name]) : formatNumber(each[name]))),
       h("td", {}, canPlay(each.episode) && h("button", { class: "rl-link", "data-key": `play${each.episode}`, "aria-label": `Replay episode ${each.episode}` }, "Replay")),
     ),
   );
@@ -72,12 +74,12 @@ function replayView(store, plots) {
     const step = Math.round(video.currentTime * shown.stepsPerSecond);
     const shapes = [{ type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, line: { color: store.palette[1], width: 1.5 } }];
     const seek = (point) => (video.currentTime = point.x / shown.stepsPerSecond);
-    arrange(pair, [video, plots.element("replay", { context: { row: shown, shapes }, version: [shown.result, shown.episode, step], onClick: seek })]);
+    arrange(pair, [video, plots.element("replay", { context: { row: shown, shapes }, version: [shown.result, shown.episode, shown.task, step], onClick: seek })]);
   }
 
   function update(row, episode, trouble) {
-    const replay = store.replays.get(`${row.id}/${episode}`) ?? null;
-    refill(heading, [row.id, episode, Boolean(replay), trouble], () => {
+    const replay = store.replayOf(row, episode);
+    refill(heading, [row.id, row.task, episode, Boolean(replay), trouble], () => {
       if (episode == null) return [];
       let verdict = h("p", { class: "rl-muted" }, "Playing it again from its snapshot and seed…");
       if (replay?.mismatch) verdict = h("p", { class: "rl-message rl-warning" }, h("b", {}, "Warning"), " ", replay.mismatch);
@@ -112,8 +114,8 @@ export function episodesView(store, plots, commands) {
   let request = null;
 
   function play(row, episode) {
-    if (commands && !store.replays.has(`${row.id}/${episode}`)) {
-      request = commands.send("replay", { result: row.id, episode });
+    if (commands && !store.replayOf(row, episode)) {
+      request = commands.send("replay", { result: row.id, episode, task: row.laterTask });
     }
     store.choose({ selected: row.id, episode });
   }
@@ -122,19 +124,19 @@ export function episodesView(store, plots, commands) {
     const row = store.selected;
     if (!row) return;
     const canMake = store.status.canEvaluate && store.isKept(row);
-    const canPlay = (episode) => canMake || store.replays.has(`${row.id}/${episode}`);
-    refill(head, [row.id, row.place, store.ui.selected, row === store.rows.at(-1), store.run.best, store.run.baseline], () => chooser(store, row, commands));
+    const canPlay = (episode) => canMake || store.replayOf(row, episode) != null;
+    refill(head, [row.id, row.task, row.place, store.ui.selected, row === store.rows.at(-1), store.run.best, store.run.baseline], () => chooser(store, row, commands));
     const isThinned = store.status.canEvaluate && !canMake;
     refill(thinned, isThinned && [row.id, store.run.kept], () => isThinned && thinnedNote(store, row));
-    refill(table, [row.id, store.ui.sort, store.ui.episode, store.replays.size, canMake], () =>
+    refill(table, [row.id, row.task, store.ui.sort, store.ui.episode, store.replays.size, canMake], () =>
       episodeTable(store, row, (episode) => play(row, episode), canPlay),
     );
     arrange(pair, [table, plots.element("distribution", { context: { row }, version: row.id })]);
     replay.update(row, store.ui.episode, request ? commands.errorOf(request) : "Press Replay to try again.");
     refill(stored, [...store.replays.keys()], () => [
       store.replays.size > 0 && h("span", { class: "rl-muted" }, "Replays:"),
-      [...store.replays.values()].map(({ result, episode }) =>
-        h("button", { class: "rl-chip", "data-key": `${result}-${episode}`, onclick: () => store.choose({ selected: result, episode }) }, `#${result}, episode ${episode}`),
+      [...store.replays.values()].map(({ result, episode, task }, index) =>
+        h("button", { class: "rl-chip", "data-key": `replay${index}`, onclick: () => store.choose({ selected: result, episode, task }) }, `#${result}, `, task && `${task}, `, `episode ${episode}`),
       ),
     ]);
     refill(details, row.about.details, () => row.about.details.map(([label, text]) => h("div", { class: text.length > 40 && "rl-wide" }, h("dt", {}, label), h("dd", {}, text))));

@@ -74,6 +74,7 @@ export class Plot {
     if (figure.section === "episodes") layout.yaxis.dtick = Math.ceil(traces[0].x.length / 8);
     else if (!this.zoom.xaxis) Object.assign(layout.xaxis, wholeTicks(traces));
     if (!layout.xaxis.tickvals && area.clientWidth < 260) layout.xaxis.nticks = 3;
+    if (figure.target && figure.target.task === this.store.task) layout.shapes = [structuredClone(figure.target.shape)];
     if (this.context.shapes) layout.shapes = [...(layout.shapes ?? []), ...this.context.shapes];
     this.Plotly.react(area, traces, layout, PLOT_CONFIG);
     if (isFirst) {
@@ -112,7 +113,7 @@ export class Plots {
       this.plots.set(key, new Plot(this.Plotly, { name, size, zoom, onClick }));
     }
     const plot = this.plots.get(key);
-    plot.show(store.figures[name], store, context, [store.dataVersion, version]);
+    plot.show(store.figures[name], store, context, [store.dataVersion, store.task, version]);
     return plot.element;
   }
 

@@ -1,10 +1,11 @@
 // Draws the report's figures with the dashboard's own views, one below the other.
-import { curvesView } from "./curves.js";
+import { curvesView, scalarsView } from "./curves.js";
 import { download, fromBase64, gunzip, h } from "./dom.js";
 import { episodesView } from "./episodes.js";
 import { normalizerViews } from "./normalizers.js";
 import { Plot, Plots } from "./plot.js";
 import { episodesOf, Store } from "./store.js";
+import { taskSwitch, tasksView } from "./tasks.js";
 
 // A spreadsheet would run a cell that starts like a formula.
 function csvText(text) {
@@ -12,11 +13,18 @@ function csvText(text) {
 }
 
 function episodesCsv(stores) {
-  const lines = ["run,run_number,evaluation,step,confirms,episode,seed,return,length,ended,success,on_curve"];
+  const parts = stores.map((store) => store.rowsOf(null).rows.flatMap((row) => [row, ...(row.others ?? [])]));
+  const figures = [...new Set(parts.flat().flatMap((row) => Object.keys(row.figures ?? {})))];
+  const hasTasks = parts.flat().some((row) => row.task != null);
+  const lines = [["run,run_number,evaluation,step,confirms,episode,seed,return,length,ended,success,on_curve", ...(hasTasks ? ["task"] : []), ...figures.map(csvText)].join(",")];
   stores.forEach((store, index) => {
     const name = csvText(store.run.name);
-    for (const row of store.rows) {
-      for (const each of episodesOf(row)) lines.push([name, index + 1, row.id, row.step, row.confirms, ...Object.values(each), row.place === "curve"].join(","));
+    for (const row of parts[index]) {
+      for (const each of episodesOf(row)) {
+        const own = [each.episode, each.seed, each.return, each.length, each.ending, each.success, row.place === "curve"];
+        const more = [...(hasTasks ? [csvText(row.task ?? "")] : []), ...figures.map((figure) => each[`figure ${figure}`])];
+        lines.push([name, index + 1, row.id, row.step, row.confirms, ...own, ...more].join(","));
+      }
     }
   });
   return new Blob([lines.join("\r\n"), "\r\n"], { type: "text/csv" });
@@ -30,17 +38,19 @@ function mountRun(parent, store) {
     episodes.element.scrollIntoView({ behavior: "smooth", block: "center" });
   };
   const sections = [
-    ["Curves", curvesView(store, plots, showEpisodes)],
-    ["Episodes", episodes],
-    store.normalizers.length > 0 && ["Normalisers", normalizerViews(store, plots, true)],
+    store.run.taskTable?.[2].length > 1 && ["Tasks", tasksView(store, plots)],
+    ["Curves", curvesView(store, plots, showEpisodes), taskSwitch(store)],
+    Object.values(store.figures).some((figure) => figure.section === "training") && ["Training", scalarsView(store, plots)],
+    store.rows.length > 0 && ["Episodes", episodes, taskSwitch(store)],
+    store.normalizers.length > 0 && ["Normalisers", normalizerViews(store, plots, true), taskSwitch(store)],
   ].filter(Boolean);
-  parent.append(...sections.flatMap(([title, view]) => [h("h2", {}, title), view.element]));
+  parent.append(...sections.flatMap(([title, view, task]) => [h("div", { class: "rl-heading" }, h("h2", {}, title), task?.element), view.element]));
   const update = () => {
-    for (const [, view] of sections) view.update();
+    for (const [, ...views] of sections) for (const view of views) view.update();
     plots.redraw();
   };
   store.listeners.add(update);
-  const replay = [...store.replays.values()].at(-1);
+  const replay = [...store.replays.values()].findLast((each) => each.task == null);
   store.choose(replay ? { selected: replay.result, episode: replay.episode } : {});
   return plots;
 }
@@ -53,7 +63,7 @@ const stores = reportData.runs.map((update) => {
   store.apply(update);
   return store;
 });
-const drawn = stores.flatMap((store, index) => (store.curve.length ? [mountRun(document.querySelector(`[data-run="${index}"]`), store)] : []));
+const drawn = stores.flatMap((store, index) => (store.curve.length || store.training.size ? [mountRun(document.querySelector(`[data-run="${index}"]`), store)] : []));
 if (reportData.groups) {
   const plot = new Plot(globalThis.Plotly, { name: "runs", size: "rl-tall" });
   document.getElementById("groups").append(plot.element);

@@ -1,4 +1,4 @@
-"""Runs a dashboard's work at a limited rate, on a thread that exists only while there is some."""
+"""Runs some work at a limited rate, on a thread that exists only while there is some."""
 
 import threading
 from collections.abc import Callable
@@ -7,9 +7,9 @@ from rleval_nb import threads
 
 
 class Throttle:
-    def __init__(self, work: Callable[[], bool], pause_seconds: float) -> None:
+    def __init__(self, work: Callable[[], bool], pause_seconds: float, name: str) -> None:
         """``work`` returns whether it wants to be called again."""
-        self._work = work
+        self._work, self._name = work, name
         self._pause_seconds = pause_seconds
         self._lock = threading.RLock()
         self._stopping = threading.Event()
@@ -20,7 +20,7 @@ class Throttle:
         with self._lock:
             self._is_due = True
             if self._thread is None or not self._thread.is_alive():  # an interrupt may have struck as it started
-                self._thread = threading.Thread(target=self._run, name="rleval-dashboard", daemon=True)
+                self._thread = threading.Thread(target=self._run, name=self._name, daemon=True)
                 threads.start(self._thread)
 
     def _run(self) -> None:

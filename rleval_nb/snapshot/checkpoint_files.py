@@ -1,0 +1,84 @@
+"""Finds saved weights, puts them in order, and reads them without running anything that is in them."""
+
+import glob
+import io
+import os
+import pickle
+import re
+import zipfile
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from rleval_nb.errors import EvaluationError, message_of
+from rleval_nb.run.files import SNAPSHOT_NAME
+from rleval_nb.snapshot import files
+from rleval_nb.snapshot.snapshot import Snapshot
+
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+_OWN_LOAD = "For any other format, pass load=, a function from the path to the weights."
+
+
+def find(paths: Paths) -> list[Path]:
+    """Each once. A file that is named in a list need not exist."""
+    if isinstance(paths, str | os.PathLike):
+        pattern = Path(paths).expanduser()
+        pattern = Path(glob.escape(str(pattern)), "*") if pattern.is_dir() else pattern
+        names = [pattern] if pattern.is_file() else sorted(map(Path, glob.glob(str(pattern), recursive=True)))
+        names = [name for name in names if name.is_file()] or names  # a checkpoint may be a folder, for ``load``
+        if not names:
+            raise FileNotFoundError(
+                f"No file matches {str(paths)!r} in {Path.cwd()}. Check the pattern and the folder."
+            )
+    else:
+        try:
+            names = [Path(each).expanduser() for each in paths]
+        except TypeError:
+            raise TypeError("paths must be a pattern, such as 'ckpt/*.pt', a folder, or a list of files.") from None
+        if not names:
+            raise FileNotFoundError("The list of checkpoints is empty. Check the pattern that made it.")
+    return list({os.path.abspath(name): name for name in names}.values())
+
+
+def default_step(path: Path) -> int:
+    """The last number in the name. A snapshot whose name has none of the user's knows its own."""
+    stem = path.name if path.suffix[1:].isdecimal() else path.stem  # the 5 of ".h5" is no step
+    if (numbers := re.findall(r"[0-9]+", stem)) and not SNAPSHOT_NAME.fullmatch(path.name):
+        return int(numbers[-1])
+    with suppress(Exception):
+        if (step := files.read_step(path)) is not None:
+            return step
+    raise EvaluationError("Its name has no number to take as the step. Pass step=, a function from the path to it.")
+
+
+def _state_dict(source: Path | io.BytesIO) -> object:
+    try:
+        return torch.load(source, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        found = re.search(r"GLOBAL (\S+)", str(error))
+        cause = f"holds a pickled {found[1]}, which is never unpickled here" if found else "is no file of plain tensors"
+        raise EvaluationError(f"It {cause}. {_OWN_LOAD}") from None
+    except Exception as error:
+        raise EvaluationError(
+            f"It is damaged, or no file of torch.save ({message_of(error)[:200]}). {_OWN_LOAD}"
+        ) from None
+
+
+def default_load(path: Path) -> object:
+    """Goes by what is in the file, whatever its name."""
+    with path.open("rb") as file:
+        head = file.read(9)
+    if head[8:] == b"{":
+        return Snapshot.load(path) if files.is_snapshot(path) else safetensors.torch.load_file(path)
+    if head.startswith(np.lib.format.MAGIC_PREFIX):
+        return np.load(path, allow_pickle=False)
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            if "policy.pth" in archive.namelist():  # Stable-Baselines3's, whose other parts are pickles
+                return _state_dict(io.BytesIO(archive.read("policy.pth")))
+    return _state_dict(path)

@@ -1,0 +1,1 @@
+"""What ``tick`` reads from the training loop: its finished episodes and its scalars."""

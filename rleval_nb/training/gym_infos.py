@@ -1,0 +1,120 @@
+"""The episodes that RecordEpisodeStatistics or a Monitor reports in an ``info``."""
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+from gymnasium.wrappers.vector import RecordEpisodeStatistics
+
+from rleval_nb.adapters.living import instances_of
+from rleval_nb.adapters.torch_internals import as_array
+from rleval_nb.envs.reward_routes import UNKNOWN
+from rleval_nb.snapshot.training import Training
+from rleval_nb.training.base import EpisodeReader
+
+_PATIENCE = 20_000  # infos without an episode, before that is mentioned
+_NO_RECORDER = (
+    "No training episode has been found in the infos given to tick. Wrap the training env in RecordEpisodeStatistics, "
+    "beneath any wrapper that changes rewards, and pass the info of each step."
+)
+_LOST_SUMS = (
+    "Some training episodes were left out. With autoreset disabled, resetting one sub-env makes Gymnasium's vector "
+    "RecordEpisodeStatistics forget the sums of the others. Pass the info of each step, or wrap each sub-env instead."
+)
+
+
+class _Forgotten:
+    """What a vector RecordEpisodeStatistics has dropped of running episodes, with autoreset disabled.
+
+    The vector env takes "reset_mask" out of the options before the wrapper looks for it, so the wrapper starts all sums
+    afresh. It does so with a new array, and the old one still holds them.
+    """
+
+    def __init__(self, recorder: Any) -> None:
+        self._recorder, self._sums, self._count = weakref.ref(recorder), recorder.episode_returns, None
+        self._carried = np.zeros(recorder.num_envs)
+        self._ended: np.ndarray | None = None  # the rows that await their reset
+
+    def owns(self, episode: Mapping[str, Any], ended: np.ndarray) -> bool:
+        recorder = self._recorder()
+        return recorder is not None and list(recorder.time_queue)[-1:] == [episode["t"][ended][-1]]
+
+    def _follow_reset(self, recorder: Any) -> None:
+        if recorder.episode_returns is not self._sums:
+            was_reset = True if self._ended is None else self._ended
+            self._carried = np.where(was_reset, 0, self._carried + self._sums)
+            self._sums, self._ended = recorder.episode_returns, None
+
+    def look(self) -> None:
+        """For an info in which nothing has ended."""
+        if (recorder := self._recorder()) is not None:
+            self._follow_reset(recorder)
+
+    def restored(self, returns: np.ndarray, ended: np.ndarray) -> np.ndarray:
+        """NaN where a step was missed that would have been needed."""
+        recorder: Any = self._recorder()
+        is_reset = not recorder.episode_lengths.any()  # since this step
+        if not is_reset:
+            self._follow_reset(recorder)
+        if recorder.episode_count != (self._count or 0) + ended.sum():
+            self._carried = np.full(len(ended), np.nan)
+        whole, self._ended, self._count = (self._carried + returns)[ended], ended, recorder.episode_count
+        if not np.array_equal(self._sums[ended], returns[ended]):  # it is not the array that had this step
+            self._carried = np.full(len(ended), np.nan)
+        self._follow_reset(recorder)
+        return whole
+
+
+class GymInfos(EpisodeReader):
+    """Takes the info of one env or of a vector env, or a list of those."""
+
+    def __init__(self, training: Training | None, warn: Callable[[str], None]) -> None:
+        super().__init__(training, warn)
+        route = training.reward_route() if training else None
+        self.rewards = (route and route.recorded) or UNKNOWN
+        self._unseen = 0
+        recorders = instances_of(RecordEpisodeStatistics) if route is None or route.recorded else []
+        forgetful = (each for each in recorders if vars(each).get("_autoreset_mode") is AutoresetMode.DISABLED)
+        self._forgotten = [_Forgotten(each) for each in forgetful]
+
+    @staticmethod
+    def accepts(batch: object) -> bool:
+        is_list = isinstance(batch, list | tuple) and all(isinstance(each, Mapping | None) for each in batch)
+        return is_list or isinstance(batch, Mapping)
+
+    def _of_vector(self, episode: Mapping[str, Any], ended: np.ndarray) -> Iterator[float]:
+        returns = np.asarray(as_array(episode["r"]), float)
+        is_vector_wrappers = self._forgotten and "_r" not in episode and ended.any()
+        if is_vector_wrappers and (own := next((e for e in self._forgotten if e.owns(episode, ended)), None)):
+            self._forgotten, restored = [own], own.restored(returns, ended)
+            if (is_lost := np.isnan(restored) & ~np.isnan(returns[ended])).any():
+                self.warn(_LOST_SUMS)
+            yield from restored[~is_lost].tolist()
+        else:
+            yield from returns[ended].tolist()
+
+    def _returns(self, info: Any) -> Iterator[float]:
+        if not isinstance(info, Mapping):
+            yield from (found for each in (() if info is None else info) for found in self._returns(each))
+        elif "final_info" in info and (inner := list(self._returns(info["final_info"]))):
+            yield from inner  # a sub-env's own recorder, which is beneath any of the vector env
+        elif isinstance(episode := info.get("episode"), Mapping) and "r" in episode:
+            if "_episode" in info:
+                yield from self._of_vector(episode, np.asarray(as_array(info["_episode"]), bool))
+            else:
+                yield from np.asarray(as_array(episode["r"]), float).ravel().tolist()
+
+    def returns(self, selected: Any) -> Sequence[float]:
+        if found := list(self._returns(selected)):
+            self._unseen = -1
+            return found
+        for each in self._forgotten:
+            each.look()
+        if self._unseen >= 0:
+            self._unseen += 1
+            has_ended = isinstance(selected, Mapping) and "final_obs" in selected
+            if has_ended or self._unseen == _PATIENCE:
+                self.warn(_NO_RECORDER)
+        return found
