@@ -6,7 +6,7 @@ import warnings
 
 import torch
 
-from benchmarks import checks, cliffs, long_run, overhead, size, speed
+from benchmarks import checks, cliffs, long_run, overhead, size, speed, stopping, ticks
 
 PARTS = {
     "speed": speed.ROWS,
@@ -14,6 +14,8 @@ PARTS = {
     "checks": {"checks": checks.figures},
     "overhead": overhead.ROWS,
     "long_run": {"long_run": long_run.figures},
+    "curves": ticks.ROWS,
+    "stopping": {"stopping": stopping.figures},
     "size": size.ROWS,
 }
 ROWS = {name: row for rows in PARTS.values() for name, row in rows.items()}

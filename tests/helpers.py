@@ -297,3 +297,20 @@ def generator_states():
         np.random.get_state()[2],
         random.getstate(),
     )
+
+
+class Costly(Painted):
+    """Pays ``gain`` times the action, plus the reset's "bonus". Step t costs t, and odd seeds end as a success."""
+
+    def __init__(self, gain=1.0):
+        super().__init__()
+        self.gain, self.bonus = gain, 0.0
+
+    def reset(self, *, seed=None, options=None):
+        self.bonus = (options or {}).pop("bonus", 0.0)
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        observation, reward, terminated, truncated, _ = super().step(action)
+        info = {"cost": float(self.steps), "is_success": bool(terminated and self.start % 2)}
+        return observation, self.gain * reward + self.bonus, terminated, truncated, info

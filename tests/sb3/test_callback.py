@@ -4,14 +4,16 @@ import numpy as np
 import pytest
 from sb3_contrib import MaskablePPO
 from stable_baselines3 import DQN, PPO, SAC
-from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
+from stable_baselines3.common.callbacks import BaseCallback, CheckpointCallback, EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import KVWriter, Logger
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor, VecNormalize
 
+from rleval_nb import Task
 from tests.helpers import Countdown, generator_states
 from tests.sb3.helpers import OFF_POLICY, ON_POLICY, SMALL, Masked, Reach, cartpole, pendulum, predicted
+from tests.training.test_returns import Counting, label, paid
 
 
 class Rows(KVWriter):
@@ -117,3 +119,49 @@ def test_with_a_policy_factory_it_brings_the_models_weights(evaluator_for):
     evaluator = evaluator_for(pendulum, num_trajectories=2, num_envs=1, **factory)
     model.learn(64, callback=evaluator.callback())
     assert evaluator.run.latest.returns.tolist() == predicted(model, pendulum(), range(2))
+
+
+@pytest.mark.parametrize("monitor", ["inside", "outside", "none"])
+def test_the_training_returns_are_the_tasks_own(evaluator_for, monitor):
+    sims = [Counting(0), Counting(3)]
+    venv = VecNormalize(DummyVecEnv([lambda sim=sim: Monitor(sim) if monitor == "inside" else sim for sim in sims]))
+    model = PPO("MlpPolicy", VecMonitor(venv) if monitor == "outside" else venv, **ON_POLICY, **SMALL)
+    evaluator = evaluator_for(Countdown, model, num_trajectories=1)
+    model.learn(64, callback=evaluator.callback())
+    model.learn(64, callback=evaluator.callback(), reset_num_timesteps=False)
+    assert sorted(returns_in(evaluator.run.training())) == paid(sims) and label(evaluator) == "training return"
+
+
+def returns_in(frame, name="return"):
+    return frame[frame.name == name].value.tolist()
+
+
+@pytest.mark.parametrize("name", ["PPO", "DQN"])
+def test_the_loggers_scalars_become_curves(evaluator_for, name):
+    make_env, make_model = TRAININGS[name]
+    theirs = Rows(model := make_model())
+    evaluator = evaluator_for(make_env, model, num_trajectories=1, every=64)
+    model.learn(192, callback=evaluator.callback(), log_interval=1)
+    frame, logged = evaluator.run.training(), [row["train/loss"] for _, row in theirs.having("train/loss")]
+    losses = returns_in(frame, "train/loss")
+    assert set(logged) < set(losses) and len(losses) == len(set(losses)) == (3 if name == "PPO" else (192 - 20) // 4)
+    assert "rollout/ep_rew_mean" in set(frame.name) and not frame.name.str.startswith("eval/").any()
+    assert model.logger.output_formats == [theirs]
+
+
+@pytest.mark.parametrize(("rule", "step"), [({"target": -1_000}, 10), ({"patience": 2}, 28)])
+def test_learn_ends_when_should_stop_says_so(evaluator_for, rule, step):
+    model = PPO("MlpPolicy", pendulum(), **ON_POLICY, **SMALL)
+    rows, tasks = Rows(model), {"plain": pendulum, "x" * 40: Task(pendulum, seed=9)}
+    evaluator = evaluator_for(tasks, model, every=9, num_trajectories=2)
+    model.learn(10_000, callback=[evaluator.callback(**rule), Waiting(evaluator)])
+    assert (model.num_timesteps, evaluator.run.stop_reason, evaluator.run.final.step) == (step, *rule, step)
+    assert rows.rows[-1][1][f"eval/{'x' * 40}/reward"] == evaluator.run.final.tasks["x" * 40].mean
+
+
+def test_the_zips_of_checkpointcallback_are_scored(evaluator_for, tmp_path):
+    model = PPO("MlpPolicy", pendulum(), learning_rate=0.1, **ON_POLICY, **SMALL)
+    model.learn(96, callback=CheckpointCallback(40, str(tmp_path)))
+    results = evaluator_for(pendulum, model, num_trajectories=2, num_envs=1).evaluate_checkpoints(f"{tmp_path}/*.zip")
+    expected = [predicted(PPO.load(tmp_path / f"rl_model_{step}_steps.zip"), pendulum(), range(2)) for step in (40, 80)]
+    assert [each.returns.tolist() for each in results] == expected and expected[0] != expected[1]

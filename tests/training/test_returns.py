@@ -1,0 +1,230 @@
+"""The training return is that of whole episodes, as the envs themselves have paid them."""
+
+from functools import partial
+from itertools import islice
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium.wrappers import NormalizeReward, RecordEpisodeStatistics, vector
+from tensordict import TensorDict
+from torchrl.collectors import Collector, MultiAsyncCollector, MultiSyncCollector
+from torchrl.data.postprocs import MultiStep
+from torchrl.envs import GymWrapper, RewardScaling, RewardSum, SerialEnv, StepCounter, VecNormV2
+
+from tests.helpers import Countdown, linear, transformed, wrapped
+
+pytestmark = pytest.mark.filterwarnings("error:.*unread-training", "ignore::FutureWarning", "ignore::UserWarning")
+
+
+class Counting(Countdown):
+    """Its episodes last 3 to 13 steps and pay 1, 2, 3 and so on, so that no part has the sum of a whole one."""
+
+    def __init__(self, offset=0, truncates=False):
+        super().__init__()
+        self.episodes, self.truncates, self.paid = offset, truncates, []
+
+    def reset(self, *, seed=None, options=None):
+        self.episodes, self.steps = self.episodes + 1, 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.steps += 1
+        has_ended = self.steps == 3 + 4 * self.episodes % 11
+        self.paid += [100 + self.steps * (self.steps + 1) / 2] if has_ended else []
+        flags = has_ended and not self.truncates, has_ended and self.truncates
+        return self.observe(), self.steps + 100.0 * (self.steps == 1), *flags, {}
+
+
+WHOLE = {100 + n * (n + 1) / 2 for n in range(3, 14)}
+
+
+def returns(evaluator):
+    frame = evaluator.run.training()
+    assert list(frame) == ["step", "name", "value"] and set(frame.name) <= {"return"}
+    return frame.value.tolist()
+
+
+def label(evaluator):
+    return next(each.name for each in evaluator.run.figure().data if each.name.startswith("training return"))
+
+
+def paid(sims):
+    return sorted(total for each in sims for total in each.paid)
+
+
+def serial(sims):
+    return SerialEnv(len(sims), [lambda sim=sim: GymWrapper(sim) for sim in sims])
+
+
+def feed(evaluator, batches):
+    for step, batch in enumerate(batches, 1):
+        evaluator.tick(step, batch=batch)
+
+
+@pytest.fixture
+def evaluator_of(evaluator_for):
+    return partial(evaluator_for, Countdown, linear())
+
+
+@pytest.fixture
+def collector_of():
+    made = []
+
+    def make(env, frames_per_batch, kind=Collector, **options):
+        policy = wrapped(linear())
+        made.append(kind(env, policy, frames_per_batch=frames_per_batch, total_frames=12 * frames_per_batch, **options))
+        return made[-1]
+
+    yield make
+    for collector in made:
+        collector.shutdown()
+
+
+@pytest.mark.parametrize("is_given", [True, False])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"split_trajs": True},
+        {"track_traj_ids": False},
+        {"postproc": MultiStep(0.5, 3)},
+        {"reset_at_each_iter": True},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize(("rows", "steps"), [(1, 7), (3, 5), (2, 1)])
+def test_episodes_that_span_a_collectors_batches(evaluator_of, collector_of, rows, steps, options, is_given):
+    sims = [Counting(row, truncates=row == 1) for row in range(rows)]
+    collector = collector_of(serial(sims) if rows > 1 else GymWrapper(sims[0]), rows * steps, **options)
+    feed(evaluator := evaluator_of(train_env=collector if is_given else None), collector)
+    assert sorted(returns(evaluator)) == paid(sims)
+
+
+@pytest.mark.parametrize("is_given", [True, False])
+def test_a_batchs_end_that_is_only_marked_as_truncated_ends_nothing(evaluator_of, collector_of, is_given):
+    sims = [Counting(row, truncates=True) for row in range(3)]
+    collector = collector_of(serial(sims), 15, set_truncated=True)
+    feed(evaluator := evaluator_of(train_env=collector if is_given else None), collector)
+    undecided = [sim.paid.pop() for sim in sims if sim.steps == 0]
+    assert sorted(returns(evaluator)) == paid(sims) and len(undecided) < 3
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [(MultiSyncCollector, {"cat_results": 0}), (MultiSyncCollector, {"split_trajs": True}), (MultiAsyncCollector, {})],
+)
+def test_collectors_in_other_processes(evaluator_of, collector_of, kind, options):
+    def make_env(offset):
+        return transformed(RewardScaling(0, 1), env=partial(Counting, offset))
+
+    collector, ended = collector_of([partial(make_env, 0), partial(make_env, 5)], 14, kind, **options), 0
+    evaluator = evaluator_of(train_env=collector)
+    for step, batch in enumerate(collector):
+        evaluator.tick(step, batch=batch)
+        ended += int(batch["next", "done"].sum())
+    assert len(returns(evaluator)) == ended > 10 and set(returns(evaluator)) <= WHOLE
+    assert label(evaluator) == "training return (scaled or clipped rewards)"
+
+
+@pytest.mark.parametrize("counter", [[], [StepCounter]])
+def test_an_episode_with_a_part_that_tick_never_saw_is_left_out(evaluator_of, collector_of, counter):
+    collector = collector_of(transformed(*(each() for each in counter), env=Counting), 20)
+    feed(evaluator := evaluator_of(train_env=None if counter else collector), islice(collector, 1, None, 2))
+    assert len(returns(evaluator)) > 5 and set(returns(evaluator)) <= WHOLE
+
+
+def test_rollouts_and_single_steps(evaluator_of):
+    env = serial(sims := [Counting(0), Counting(4)])
+    feed(evaluator := evaluator_of(), (env.rollout(9, break_when_any_done=False) for _ in range(6)))
+    assert sorted(returns(evaluator)) == paid(sims) != []
+    for sim in sims:
+        sim.paid.clear()
+    evaluator, data = evaluator_of(train_env=env), env.reset()
+    for step in range(40):
+        stepped, data = env.step_and_maybe_reset(env.rand_action(data))
+        evaluator.tick(step, stepped)
+    assert sorted(returns(evaluator)) == paid(sims)
+
+
+def test_several_agents_give_their_mean(evaluator_of):
+    rewards, done = torch.tensor([[1.0, 3], [5, 7], [2, 2]])[..., None], torch.tensor([[False], [True], [False]])
+    batch = TensorDict({"next": {"agents": {"reward": rewards}, "done": done}}, [3])
+    feed(evaluator := evaluator_of(), [batch, batch])
+    assert returns(evaluator) == [8, 10] and label(evaluator) == "training return (as collected)"
+
+
+@pytest.mark.parametrize(
+    ("layers", "remark"),
+    [("sum norm", ""), ("beside", ""), ("norm", " (normalised rewards)"), ("norm sum", " (normalised rewards)")],
+)
+def test_the_label_says_when_the_tasks_own_reward_cannot_be_had(evaluator_of, collector_of, layers, remark):
+    kinds = {"sum": RewardSum, "norm": lambda: VecNormV2(["reward"]), "beside": lambda: VecNormV2(["reward"], ["x"])}
+    sim = Counting()
+    collector = collector_of(transformed(*(kinds[name]() for name in layers.split()), env=lambda: sim), 7)
+    feed(evaluator := evaluator_of(train_env=collector), collector)
+    assert (returns(evaluator) == sim.paid) == (not remark) and label(evaluator) == f"training return{remark}"
+    assert len(returns(evaluator)) == len(sim.paid)
+
+
+@pytest.mark.parametrize("ticks", ["before the reset", "after the reset"])
+@pytest.mark.parametrize("recorders", ["vector", "each", "both"])
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
+def test_gymnasiums_vector_envs_in_each_autoreset_mode(evaluator_of, mode, recorders, ticks):
+    sims, wrap = (
+        [Counting(row) for row in range(3)],
+        (lambda env: env) if recorders == "vector" else RecordEpisodeStatistics,
+    )
+    envs = gym.vector.SyncVectorEnv([partial(wrap, sim) for sim in sims], autoreset_mode=mode)
+    if recorders == "vector" or (recorders, mode) == ("both", "SameStep"):  # Gymnasium refuses both in the others
+        envs = vector.RecordEpisodeStatistics(envs)
+    evaluator = evaluator_of()
+    envs.reset()
+    for step in range(60):
+        _, _, ended, _, info = envs.step(np.zeros((3, 1)))
+        if ticks == "before the reset":
+            evaluator.tick(step, info)
+        if mode == "Disabled" and ended.any():
+            envs.reset(options={"reset_mask": ended})
+        if ticks == "after the reset":
+            evaluator.tick(step, info)
+    assert sorted(returns(evaluator)) == paid(sims)
+
+
+def test_sums_that_gymnasium_has_lost_for_good_are_left_out(evaluator_of):
+    sims = [partial(Counting, row) for row in range(3)]
+    envs, infos = vector.RecordEpisodeStatistics(gym.vector.SyncVectorEnv(sims, autoreset_mode="Disabled")), []
+    envs.reset()
+    for _ in range(60):
+        _, _, ended, _, info = envs.step(np.zeros((3, 1)))
+        infos.append(info)
+        if ended.any():
+            envs.reset(options={"reset_mask": ended})
+    with pytest.warns(RuntimeWarning, match="left out.*wrap each sub-env"):
+        (evaluator := evaluator_of()).tick(60, infos)
+    assert set(returns(evaluator)) <= WHOLE
+
+
+@pytest.mark.parametrize("is_inside", [True, False])
+def test_a_single_gymnasium_env(evaluator_of, is_inside):
+    sim = Counting()
+    env = NormalizeReward(RecordEpisodeStatistics(sim)) if is_inside else RecordEpisodeStatistics(NormalizeReward(sim))
+    evaluator = evaluator_of(train_env=env)
+    env.reset()
+    for step in range(40):
+        *_, ended, _, info = env.step(np.zeros(1))
+        evaluator.tick(step, info)
+        if ended:
+            env.reset()
+    assert (returns(evaluator) == sim.paid) == is_inside == (label(evaluator) == "training return")
+
+
+def test_a_batch_that_cannot_give_returns_is_answered(evaluator_of):
+    evaluator = evaluator_of()
+    with pytest.raises(TypeError, match="batch must be a TorchRL batch.*not a ndarray"):
+        evaluator.tick(1, np.zeros(3))
+    with pytest.raises(ValueError, match=r"no \('next', 'reward'\)"):
+        evaluator.tick(1, TensorDict(x=torch.zeros(3), batch_size=[3]))
+    with pytest.warns(RuntimeWarning, match="Wrap the training env in RecordEpisodeStatistics"):
+        evaluator.tick(1, {"final_obs": np.zeros(2)})

@@ -1,0 +1,142 @@
+"""should_stop: a confirmed target, patience, and the button."""
+
+import pytest
+from scipy import stats
+
+from rleval_nb import load_run
+from tests.helpers import Costly, Countdown, Gate, linear
+from tests.page import Page
+
+
+class Lucky(Countdown):
+    """Pays once: the action times 10 on the first seeds, and the action plus or minus 5 on all others."""
+
+    def step(self, action):
+        reward = action[0] * 10 if self.start < 1_000 else action[0] + (5 if self.start % 2 else -5)
+        return self.observe(), float(reward), True, False, {}
+
+
+def score(evaluator, step, bias, **rule):
+    evaluator.evaluate(linear(bias=bias), step)
+    evaluator.should_stop(**rule), evaluator.wait()
+    return evaluator.should_stop(**rule)
+
+
+def confirmed(run):
+    return [(result.step, len(result.returns), result.mean) for result in run.results if result.confirms]
+
+
+def test_only_the_lower_end_on_fresh_seeds_stops_training(evaluator_for, tmp_path):
+    evaluator = evaluator_for(Lucky, linear(), num_trajectories=2, run_dir=tmp_path, keep_best=0, keep_mb=0)
+    margin = -stats.ttest_1samp([5, -5] * 50, 0).confidence_interval()[0]
+    assert 0.5 < margin < 1.25
+    stops = [score(evaluator, step, bias, target=20) for step, bias in enumerate((1, 3, 20.5, 21.25, 50))]
+    assert stops == [False, False, False, True, True] and evaluator.run.stop_reason == "target"
+    assert confirmed(evaluator.run) == [(1, 100, 3), (2, 100, 20.5), (3, 100, 21.25)]
+    seeds = [seed for result in evaluator.run.results if result.confirms for seed in result.seeds]
+    assert len(set(seeds)) == 300 and min(seeds) > 1
+    run = load_run(tmp_path)
+    run.snapshot(run.results[-2]).load_into(restored := linear())
+    assert (run.stop_reason, restored.bias.item(), run.figure().layout.shapes[0].y0) == ("target", 21.25, 20)
+    assert "Stopped. At step 3: the snapshot of step 3 is confirmed at the target, 20" in repr(run)
+
+
+def test_it_never_waits_and_a_confirmation_goes_ahead_of_the_queue(evaluator_for):
+    gate = Gate()
+    evaluator = evaluator_for(
+        gate.env, linear(), num_trajectories=1, every=1, busy_policy="queue", keep_mb=0, keep_best=0
+    )
+    for step in (1, 2, 3):
+        evaluator.tick(step)
+        assert not evaluator.should_stop(target=2)
+    gate.wait_until_entered()
+    assert not evaluator.should_stop(target=2) and evaluator.run.stop_reason is None
+    gate.opened.set()
+    evaluator.wait()
+    assert evaluator.should_stop(target=2) and [each.confirms for each in evaluator.run.results] == [
+        None,
+        1,
+        None,
+        None,
+    ]
+
+
+def test_results_from_before_the_first_call_count_and_a_higher_target_goes_on(evaluator_for):
+    evaluator = evaluator_for(Countdown, linear(), num_trajectories=5)
+    assert score(evaluator, 1, 2, target=7) and not evaluator.should_stop()
+    assert not score(evaluator, 2, 2, target=30) and evaluator.run.stop_reason is None
+    assert score(evaluator, 3, 10, target=30) and [step for step, *_ in confirmed(evaluator.run)] == [1, 3]
+
+
+def test_patience_counts_evaluations_of_training_without_a_new_best(evaluator_for):
+    evaluator = evaluator_for(Countdown, policy := linear(bias=0), num_trajectories=1)
+    assert not any(score(evaluator, step, bias, patience=3) for step, bias in enumerate((1, 1, 0, 2, 2, 1)))
+    page = Page(evaluator)
+    page.send("evaluate"), evaluator.wait()
+    evaluator.confirm(), evaluator.evaluate(evaluator.snapshot())
+    assert len(evaluator.run.results) == 9 and not evaluator.should_stop(patience=3)
+    evaluator.evaluate(policy, step=6)
+    assert evaluator.should_stop(target=99, patience=3) and evaluator.run.stop_reason == "patience"
+    assert score(evaluator, 7, 50, patience=3) and not evaluator.should_stop(patience=4)
+
+
+@pytest.mark.parametrize("rule", [{"target": 3}, {"patience": 2}])
+@pytest.mark.parametrize("again", ["steps go back", "a new evaluator"])
+def test_an_earlier_attempt_does_not_stop_the_next(evaluator_for, tmp_path, rule, again):
+    evaluator = evaluator_for(Countdown, linear(), num_trajectories=5, run_dir=tmp_path)
+    assert [score(evaluator, step, 1, **rule) for step in (10, 20, 30)][-1]
+    evaluator.tick(30)
+    if again == "a new evaluator":
+        evaluator = evaluator_for(Countdown, linear(), num_trajectories=5, run_dir=tmp_path)
+    evaluator.tick(1 if again == "steps go back" else 31)
+    assert not evaluator.should_stop(**rule) and evaluator.run.stop_reason is None
+    assert not score(evaluator, 10 if again == "steps go back" else 40, 0.1, **rule)
+    assert load_run(tmp_path).stop_reason is None
+
+
+def test_a_result_that_was_on_its_way_when_the_steps_went_back_does_not_count(evaluator_for):
+    evaluator = evaluator_for((gate := Gate()).env, linear(), num_trajectories=1, every=10)
+    evaluator.tick(10), evaluator.should_stop(target=1), evaluator.tick(1)
+    gate.opened.set(), evaluator.wait()
+    assert not evaluator.should_stop(target=1) and not evaluator.pending
+
+
+def test_the_target_goes_by_best_by(evaluator_for):
+    evaluator = evaluator_for(Costly, linear(), success_key="is_success", best_by="success_rate", num_trajectories=2)
+    low = stats.binomtest(50, 100).proportion_ci(method="wilson")[0]
+    assert not score(evaluator, 1, 100, target=low + 0.001) and evaluator.should_stop(target=low - 0.001)
+    with pytest.warns(RuntimeWarning, match=r"target=1 cannot be confirmed.*0\.963"):
+        assert not score(evaluator, 2, 1, target=1)
+
+
+def test_a_metric_without_an_interval_is_confirmed_by_its_value_and_says_so(evaluator_for):
+    evaluator = evaluator_for(
+        Countdown, linear(), metrics_fn=lambda batch: {"top": batch["action"].max()}, best_by="top"
+    )
+    with pytest.warns(RuntimeWarning, match="no interval.*unconfirmable-target"):
+        assert score(evaluator, 1, 3, target=3)
+
+
+def test_the_button_shows_once_the_loop_asks(evaluator_for):
+    evaluator = evaluator_for(Countdown, linear())
+    page = Page(evaluator)
+    assert page.wait_for(lambda state: state["status"]["stopping"] is None) and not evaluator.should_stop()
+    page.wait_for(lambda state: state["status"]["stopping"] == "possible")
+    page.send("stop")
+    assert evaluator.should_stop() and evaluator.run.stop_reason == "user"
+    page.wait_for(lambda state: state["status"]["stopping"] == "done" and state["run"]["stop"])
+
+
+def test_a_cancelled_confirmation_is_not_tried_again(evaluator_for):
+    evaluator = evaluator_for((gate := Gate()).env, linear(), num_trajectories=1)
+    gate.opened.set(), evaluator.evaluate(), gate.opened.clear(), gate.entered.clear()
+    evaluator.should_stop(target=1)
+    gate.wait_until_entered()
+    evaluator.cancel(), gate.opened.set(), evaluator.shutdown()
+    assert not evaluator.should_stop(target=1) and not evaluator.run.failures and not evaluator.pending
+
+
+@pytest.mark.parametrize("rule", [{"target": float("nan")}, {"target": "475"}, {"patience": 0}, {"patience": 1.5}])
+def test_a_wrong_rule_is_named(evaluator_for, rule):
+    with pytest.raises((TypeError, ValueError), match=next(iter(rule))):
+        evaluator_for(Countdown, linear()).should_stop(**rule)
