@@ -100,7 +100,7 @@ def test_weights_without_their_statistics_are_warned_of(evaluator_for, tmp_path)
 
     training, policy = trained(make_env(), 1_000), linear((0, 1, 0))
     evaluator = evaluator_for(make_env, policy, train_env=training, num_trajectories=1, mute=["out-of-range"])
-    then = evaluator.evaluate().mean
+    then = evaluator_for(make_env, policy, train_env=training, num_trajectories=1).evaluate().mean
     evaluator.snapshot().save(tmp_path / "1.pt")
     torch.save(
         {"policy": policy.state_dict(), "env.transform[0]": training.transform[0].state_dict()}, tmp_path / "2.pt"

@@ -25,6 +25,17 @@ _LOST_SUMS = (
 )
 
 
+def _records(info: Any) -> Iterator[tuple[Mapping[str, Any], np.ndarray | None]]:
+    """Each recorder's entry that has an episode, for a vector env with the rows that have one."""
+    if not isinstance(info, Mapping):
+        yield from (found for each in (() if info is None else info) for found in _records(each))
+    elif "final_info" in info and (inner := list(_records(info["final_info"]))):
+        yield from inner  # a sub-env's own recorder, which is beneath any of the vector env
+    elif isinstance(episode := info.get("episode"), Mapping) and "r" in episode:
+        ended = np.asarray(as_array(info["_episode"]), bool) if "_episode" in info else None
+        yield from [(episode, ended)] if ended is None or ended.any() else ()
+
+
 class _Forgotten:
     """What a vector RecordEpisodeStatistics has dropped of running episodes, with autoreset disabled.
 
@@ -33,13 +44,15 @@ class _Forgotten:
     """
 
     def __init__(self, recorder: Any) -> None:
-        self._recorder, self._sums, self._count = weakref.ref(recorder), recorder.episode_returns, None
+        self._recorder, self._sums, self._count = weakref.ref(recorder), recorder.episode_returns, 0
         self._carried = np.zeros(recorder.num_envs)
         self._ended: np.ndarray | None = None  # the rows that await their reset
 
-    def owns(self, episode: Mapping[str, Any], ended: np.ndarray) -> bool:
-        recorder = self._recorder()
-        return recorder is not None and list(recorder.time_queue)[-1:] == [episode["t"][ended][-1]]
+    def owns(self, episode: Mapping[str, Any], ended: np.ndarray | None) -> bool:
+        """Whether it has made this record. One from the sub-envs' own recorders has masks of its own."""
+        if (recorder := self._recorder()) is None or ended is None or "_r" in episode:
+            return False
+        return episode["t"][ended][-1] in recorder.time_queue
 
     def _follow_reset(self, recorder: Any) -> None:
         if recorder.episode_returns is not self._sums:
@@ -54,11 +67,12 @@ class _Forgotten:
 
     def restored(self, returns: np.ndarray, ended: np.ndarray) -> np.ndarray:
         """NaN where a step was missed that would have been needed."""
-        recorder: Any = self._recorder()
+        if (recorder := self._recorder()) is None:
+            return np.full(ended.sum(), np.nan)
         is_reset = not recorder.episode_lengths.any()  # since this step
         if not is_reset:
             self._follow_reset(recorder)
-        if recorder.episode_count != (self._count or 0) + ended.sum():
+        if recorder.episode_count != self._count + ended.sum():
             self._carried = np.full(len(ended), np.nan)
         whole, self._ended, self._count = (self._carried + returns)[ended], ended, recorder.episode_count
         if not np.array_equal(self._sums[ended], returns[ended]):  # it is not the array that had this step
@@ -84,32 +98,20 @@ class GymInfos(EpisodeReader):
         is_list = isinstance(batch, list | tuple) and all(isinstance(each, Mapping | None) for each in batch)
         return is_list or isinstance(batch, Mapping)
 
-    def _of_vector(self, episode: Mapping[str, Any], ended: np.ndarray) -> Iterator[float]:
+    def _of_record(self, episode: Mapping[str, Any], ended: np.ndarray | None) -> list[float]:
         returns = np.asarray(as_array(episode["r"]), float)
-        is_vector_wrappers = self._forgotten and "_r" not in episode and ended.any()
-        if is_vector_wrappers and (own := next((e for e in self._forgotten if e.owns(episode, ended)), None)):
-            self._forgotten, restored = [own], own.restored(returns, ended)
-            if (is_lost := np.isnan(restored) & ~np.isnan(returns[ended])).any():
-                self.warn(_LOST_SUMS)
-            yield from restored[~is_lost].tolist()
-        else:
-            yield from returns[ended].tolist()
-
-    def _returns(self, info: Any) -> Iterator[float]:
-        if not isinstance(info, Mapping):
-            yield from (found for each in (() if info is None else info) for found in self._returns(each))
-        elif "final_info" in info and (inner := list(self._returns(info["final_info"]))):
-            yield from inner  # a sub-env's own recorder, which is beneath any of the vector env
-        elif isinstance(episode := info.get("episode"), Mapping) and "r" in episode:
-            if "_episode" in info:
-                yield from self._of_vector(episode, np.asarray(as_array(info["_episode"]), bool))
-            else:
-                yield from np.asarray(as_array(episode["r"]), float).ravel().tolist()
+        if ended is None or not self._forgotten:
+            return (returns.ravel() if ended is None else returns[ended]).tolist()
+        restored = self._forgotten[0].restored(returns, ended)
+        if (is_lost := np.isnan(restored) & ~np.isnan(returns[ended])).any():
+            self.warn(_LOST_SUMS)
+        return restored[~is_lost].tolist()
 
     def returns(self, selected: Any) -> Sequence[float]:
-        if found := list(self._returns(selected)):
-            self._unseen = -1
-            return found
+        if records := list(_records(selected)):
+            if self._unseen >= 0:  # the first episodes show which recorder is training's
+                self._unseen, self._forgotten = -1, [each for each in self._forgotten if each.owns(*records[-1])][:1]
+            return [total for each in records for total in self._of_record(*each)]
         for each in self._forgotten:
             each.look()
         if self._unseen >= 0:
@@ -117,4 +119,4 @@ class GymInfos(EpisodeReader):
             has_ended = isinstance(selected, Mapping) and "final_obs" in selected
             if has_ended or self._unseen == _PATIENCE:
                 self.warn(_NO_RECORDER)
-        return found
+        return ()

@@ -153,12 +153,14 @@ class TorchRLBatches(EpisodeReader):
         )
         if "id" not in found:
             ids = self._lanes.ids(frames, steps, *found["before"], *found["after"])
-            return self._lanes.trajectories.returns(ids, frames, has_gap=False)
+            return self._lanes.trajectories.returns(ids, frames)
         ids = found["id"][0][:, 0]
         if found["mask"] or ids.min() < 0:  # padding, or the frames that a preempted worker did not collect
             is_real = (ids >= 0) & found["mask"][0][:, 0] if found["mask"] else ids >= 0
             ids, frames = self._own_ids(ids[is_real]), Frames(*(None if e is None else e[is_real] for e in frames))
-        return self._trajectories.returns(ids, frames, has_gap) if len(ids) else ()
+        workers = self._collector.num_workers if isinstance(self._collector, MultiSyncCollector) else 1
+        period = 1 if found["mask"] or self._collector is None else steps if steps % workers else steps // workers
+        return self._trajectories.returns(ids, frames, has_gap, period) if len(ids) else ()
 
 
 def _frames_per_batch(collector: Any) -> object:

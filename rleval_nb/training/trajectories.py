@@ -63,8 +63,11 @@ class Trajectories:
                 self._marks_cuts, self._open[name] = True, doubted[name]
                 self._warn(_CUT_SHORT)
 
-    def returns(self, ids: np.ndarray, frames: Frames, has_gap: bool) -> list[float]:
-        """Of the episodes that have ended, the earliest first. With ``has_gap``, frames before these were missed."""
+    def returns(self, ids: np.ndarray, frames: Frames, has_gap: bool = False, period: int = 1) -> list[float]:
+        """Of the episodes that have ended, the earliest first. With ``has_gap``, frames before these were missed.
+
+        An env's part of the batch can end only after a multiple of ``period`` steps.
+        """
         self._batch += 1
         pieces, last_time, is_after_end = self._pieces(ids, frames), int(frames.times.max()), False
         running, batch, ended = self._open, self._batch, list[tuple[int, float]]()
@@ -82,7 +85,9 @@ class Trajectories:
                 figure = summed
             elif is_done and (not math.isnan(length) if count is None else count == length):
                 figure = total
-            is_doubtful = is_done and not is_terminated and (time == last_time or self._marks_cuts)
+            is_doubtful = (
+                is_done and not is_terminated and ((time + 1) % period == 0 if self._marks_cuts else time == last_time)
+            )
             if not is_done or (is_doubtful and self._marks_cuts):
                 running[name] = _Open(total, length, batch, figure)
                 continue

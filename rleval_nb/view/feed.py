@@ -17,6 +17,7 @@ _MAX_FAILURES = 20
 _MAX_DROPPED = 3
 _MAX_REPLAYS = 8
 _MAX_TRACEBACK = 6_000
+_NEW_SCALARS = 3
 _UPDATE_BYTES = 6_000  # without the status
 
 
@@ -76,8 +77,14 @@ class Feed:
         }
         self._catalogue.notice([each for each in events if isinstance(each, Evaluation)])
         if (state := (self._catalogue.version, Scene.of(history))) != self._figures_for:
-            known, self._figures_for, self._figures = self._figures, state, self._catalogue.figures(state[1])
-            update["figures"] = {name: each for name, each in self._figures.items() if each != known.get(name)}
+            figures = self._catalogue.figures(state[1])
+            changed = [name for name, each in figures.items() if each != self._figures.get(name)]
+            # Any number of scalars can appear at once, so their figures come a few at a time.
+            scalars = [name for name in changed if name not in self._figures and figures[name]["section"] == "training"]
+            later = set(scalars[_NEW_SCALARS * (len(scalars) == len(changed)) :]) if self._figures else set()
+            self._figures = {name: each for name, each in figures.items() if name not in later}
+            self._figures_for = None if later else state
+            update["figures"] = {name: figures[name] for name in changed if name not in later}
             update["order"] = list(self._figures)
             update["normalizers"], update["palette"] = self._catalogue.normalizers(), PALETTE
         return update
@@ -110,4 +117,4 @@ class Feed:
 
     @property
     def is_behind(self) -> bool:
-        return self._training.is_behind
+        return self._training.is_behind or self._figures_for is None

@@ -70,7 +70,7 @@ def test_a_folder_that_goes_again_while_it_is_written_loses_nothing(stored, tmp_
 def test_an_evaluator_goes_on_storing_if_its_successor_is_never_made(stored, tmp_path, monkeypatch):
     score(evaluator := stored(), 1)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("rleval_nb.evaluator.Buttons", mock.Mock(side_effect=KeyboardInterrupt))
+        patch.setattr("rleval_nb.wiring.Buttons", mock.Mock(side_effect=KeyboardInterrupt))
         stored(seed=9)
     score(evaluator, 2, first_step=2)
     run = load_run(tmp_path)

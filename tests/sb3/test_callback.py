@@ -126,7 +126,7 @@ def test_the_training_returns_are_the_tasks_own(evaluator_for, monitor):
     sims = [Counting(0), Counting(3)]
     venv = VecNormalize(DummyVecEnv([lambda sim=sim: Monitor(sim) if monitor == "inside" else sim for sim in sims]))
     model = PPO("MlpPolicy", VecMonitor(venv) if monitor == "outside" else venv, **ON_POLICY, **SMALL)
-    evaluator = evaluator_for(Countdown, model, num_trajectories=1)
+    evaluator = evaluator_for(Counting, model, num_trajectories=1)
     model.learn(64, callback=evaluator.callback())
     model.learn(64, callback=evaluator.callback(), reset_num_timesteps=False)
     assert sorted(returns_in(evaluator.run.training())) == paid(sims) and label(evaluator) == "training return"

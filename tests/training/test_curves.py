@@ -142,8 +142,8 @@ def test_an_outline_sums_up_its_stretches_and_a_page_gets_it_in_parts(sizes, see
     for steps in np.split(np.arange(len(values)), np.cumsum(sizes)[:-1]):
         history.add(Training("x", steps, values[steps]))
         while feed.is_behind:
-            (part,) = json.loads(json.dumps(feed.news()))["training"]
-            page.setdefault(part["edition"], [])[part["start"] :] = part["stretches"]
+            for part in json.loads(json.dumps(feed.news())).get("training", ()):
+                page.setdefault(part["edition"], [])[part["start"] :] = part["stretches"]
     outline = history.training["x"].outline()
     groups = [values[start : start + outline.size] for start in range(0, len(values), outline.size)]
     found = outline.stretches[:, [outlines.LOW, outlines.HIGH, outlines.SUM]]

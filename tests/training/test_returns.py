@@ -23,6 +23,7 @@ class Counting(Countdown):
 
     def __init__(self, offset=0, truncates=False):
         super().__init__()
+        self.action_space = gym.spaces.Box(-9, 9, (1,))
         self.episodes, self.truncates, self.paid = offset, truncates, []
 
     def reset(self, *, seed=None, options=None):

@@ -79,7 +79,7 @@ function headerView(store, commands) {
   });
   buttons[2].element.title = "Score the best snapshot again on fresh seeds";
   buttons[3].element.title = "Make should_stop() true, so that the loop ends by itself";
-  const stopped = h("div", { role: "status" });
+  const stopped = h("div", { "aria-live": "polite" });
 
   function update() {
     const { status, run } = store;

@@ -52,7 +52,7 @@ def test_a_whole_run_is_followed_and_stopped_during_a_busy_cell(notebook, open_r
     expect(plot(dashboard, "returns").locator(".shape-label-text")).to_have_text("target 20")
     assert max(trace(dashboard, "training: <i>loss", "lowest and highest")) == 9
     assert trace(dashboard, "training: <i>loss", "not finite", "x") == [2_500]
-    assert len(trace(dashboard, "returns", "training return")) > 30
+    assert len(trace(dashboard, "returns", "training return (as collected)")) > 30
     rows = dashboard.locator(".rl-tasks tbody tr")
     expect(rows).to_contain_text(["nominal14.7", "<b>heavy7.33", "unseen levels11.0"])
     expect(rows.nth(1)).to_contain_text("-7.33")
@@ -62,7 +62,7 @@ def test_a_whole_run_is_followed_and_stopped_during_a_busy_cell(notebook, open_r
     expect(dashboard.locator(".rl-tile > strong").first).to_have_text("7.33")
     wait_for_points(dashboard, "metric: cost", "cost", 3)
     assert trace(dashboard, "returns", "mean") == pytest.approx([11 / 3, 5.5, 22 / 3])
-    assert not trace(dashboard, "returns", "training return")
+    assert not trace(dashboard, "returns", "training return (as collected)")
     screenshot(dashboard, "tasks-heavy")
     dashboard.get_by_role("tab", name="Episodes").click()
     episodes = dashboard.locator(".rl-episodes tbody")
@@ -165,5 +165,7 @@ def test_checkpoints_bring_their_own_live_dashboard(notebook):
     assert dashboard.locator("progress").evaluate("bar => bar.value") == 0.5
     screenshot(dashboard, "checkpoints")
     book.touch("go")
+    book.finish()
+    expect(dashboard.locator(".rl-tile").first).to_contain_text("step 2,000")
     wait_for_points(dashboard, "returns", "mean", 4)
     assert trace(dashboard, "returns", "mean") == [4, 8, 12, 16]
