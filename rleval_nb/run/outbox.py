@@ -5,7 +5,7 @@ import threading
 import time
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,13 @@ class Outbox:
                 buffers[name] += _pack(step, value)
             self._holding = self._journal()
         self._throttle.wake()
+
+    def add_many(self, step: int, name: str, values: Sequence[float]) -> None:
+        points = np.empty(len(values), _POINT)
+        points["step"], points["value"] = step, values
+        with self._lock:
+            self._open[name] += points.tobytes()
+        self.add(step, ())
 
     def post(self, event: StoredEvent) -> None:
         """It is stored soon, after the points that came before it."""

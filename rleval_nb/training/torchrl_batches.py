@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,11 @@ def _every(parts: list[np.ndarray]) -> Any:
     return parts[0][:, 0] if len(parts) == parts[0].shape[1] == 1 else np.concatenate(parts, 1).all(1)
 
 
+@lru_cache(maxsize=1)
+def _times(size: int, steps: int) -> np.ndarray:
+    return np.arange(size) % steps
+
+
 class TorchRLBatches(EpisodeReader):
     """Takes the batches of a collector, those of ``env.rollout``, and single steps."""
 
@@ -61,7 +66,11 @@ class TorchRLBatches(EpisodeReader):
         if self.training is not None and isinstance(self.training.source, BaseCollector):
             return self.training.source
         running = (each for each in instances_of(BaseCollector) if not vars(each).get("closed", True))
-        found = [each for each in running if vars(each).get("_frames") and _frames_per_batch(each) == frames]
+        found = [
+            each
+            for each in running
+            if vars(each).get("_frames") and vars(each).get("requested_frames_per_batch") == frames
+        ]
         return found[0] if len(found) == 1 else None
 
     def _route(self) -> Route | None:
@@ -95,8 +104,9 @@ class TorchRLBatches(EpisodeReader):
         originals = _named(keys, "original_reward")
         sums = self._sums(() if originals else keys, rewards, self._route())
         plan = {"reward": originals or rewards, "sum": sums, "done": dones, "terminated": _named(keys, "terminated")}
-        plan["count"] = [] if originals else _named(keys, "step_count")[:1]
+        counters = [key for key in _named(keys, "step_count")[:1] if not originals and entry(batch, key) is not None]
         plan = {name: list(map(_in_next, found)) for name, found in plan.items()}
+        plan["count"] = [*counters, *map(_in_next, counters)]
         if entry(batch, _IDS) is None:
             seen = [key for key in keys if key not in rewards + sums and isinstance(entry(batch, key), torch.Tensor)]
             seen = [key for key in seen if batch.get(key).is_floating_point()][:1]
@@ -146,10 +156,11 @@ class TorchRLBatches(EpisodeReader):
         frames = Frames(
             rewards=_mean(found["reward"]),
             done=_every(found["done"]),
+            times=_times(size, steps),
             terminated=_every(found["terminated"]) if found["terminated"] else None,
             sums=_mean(found["sum"]) if found["sum"] else None,
-            counts=found["count"][0][:, 0] if found["count"] else None,
-            times=np.arange(size) % steps,
+            counts_before=found["count"][0][:, 0] if found["count"] else None,
+            counts_after=found["count"][1][:, 0] if found["count"] else None,
         )
         if "id" not in found:
             ids = self._lanes.ids(frames, steps, *found["before"], *found["after"])
@@ -161,7 +172,3 @@ class TorchRLBatches(EpisodeReader):
         workers = self._collector.num_workers if isinstance(self._collector, MultiSyncCollector) else 1
         period = 1 if found["mask"] or self._collector is None else steps if steps % workers else steps // workers
         return self._trajectories.returns(ids, frames, has_gap, period) if len(ids) else ()
-
-
-def _frames_per_batch(collector: Any) -> object:
-    return vars(collector).get("requested_frames_per_batch")

@@ -118,7 +118,7 @@ class Tracker:
         if returns:
             self._names.add(TRAINING_RETURN)
             self._journal.outbox.details[TRAINING_RETURN] = {"rewards": reader.rewards}
-            self._journal.outbox.add(step, [(TRAINING_RETURN, each) for each in returns])
+            self._journal.outbox.add_many(step, TRAINING_RETURN, returns)
 
     def add_batch(self, step: int, batch: object) -> None:
         if self._arriving:

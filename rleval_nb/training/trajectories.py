@@ -1,6 +1,5 @@
 """Sums the rewards of episodes that arrive in pieces."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,17 +16,18 @@ class Frames(NamedTuple):
 
     rewards: Any
     done: Any
-    terminated: Any  # or None, like the next two
-    sums: Any  # a RewardSum's
-    counts: Any  # a StepCounter's
     times: Any  # within the batch
+    terminated: Any = None
+    sums: Any = None  # a RewardSum's
+    counts_before: Any = None  # a StepCounter's, before and after the step
+    counts_after: Any = None
 
 
 class _Open(NamedTuple):
-    total: float
-    length: float  # NaN if a part of it was missed
+    total: float | None  # None if a part of it was missed
+    count_after: int | None
     batch: int  # the last that it was in
-    figure: float | None  # its return, should it turn out to have ended there
+    figure: float | None = None  # its return, should it turn out to have ended there
 
 
 class Trajectories:
@@ -39,29 +39,22 @@ class Trajectories:
     def __init__(self, patience: int, marks_cuts: bool, warn: Callable[[str], None]) -> None:
         self._patience, self._marks_cuts, self._warn = patience, marks_cuts, warn
         self._open: dict[int, _Open] = {}
-        self._doubted: dict[int, _Open] = {}  # those that were truncated at the last batch's end
+        self._truncated: dict[int, _Open] = {}  # at the last batch's end, and taken for ended
         self._batch = 0
+        self._counts_from_zero = True  # until an episode is seen to begin otherwise, as after no-op steps
 
-    def _pieces(self, ids: np.ndarray, frames: Frames) -> list[tuple[Any, ...]]:
-        ends = np.append(np.flatnonzero((ids[1:] != ids[:-1]) | frames.done[:-1]), len(ids) - 1)
-        starts = np.concatenate([[0], ends[:-1] + 1])
-        optional = (frames.terminated, frames.sums, frames.counts)
-        columns = (
-            ids[ends],
-            np.add.reduceat(frames.rewards, starts, dtype=float),
-            ends - starts + 1,
-            frames.times[ends],
-            frames.done[ends],
-        )
-        more = ([None] * len(ends) if each is None else each[ends].tolist() for each in optional)
-        return list(zip(*(each.tolist() for each in columns), *more, strict=True))
-
-    def _resume(self, doubted: dict[int, _Open], pieces: list[tuple[Any, ...]]) -> None:
-        """An episode that was truncated goes on, and does not start again under the same id."""
-        for name, _, length, time, *_, count in pieces:
-            if name in doubted and time + 1 == length and (count is None or count == doubted[name].length + length):
-                self._marks_cuts, self._open[name] = True, doubted[name]
-                self._warn(_CUT_SHORT)
+    def _before(self, name: int, count: int | None, has_gap: bool, follows_end: bool) -> float | None:
+        """The sum of the trajectory's earlier rewards, or None if some were missed."""
+        earlier = self._open.pop(name, None)
+        if count == 0:
+            return 0.0
+        if earlier is None and (earlier := self._truncated.get(name)) is not None:
+            self._marks_cuts = True
+            self._warn(_CUT_SHORT)
+        if earlier is not None:
+            return earlier.total if (not has_gap if count is None else count == earlier.count_after) else None
+        self._counts_from_zero &= count is None or not follows_end
+        return 0.0 if follows_end or not (has_gap or (count is not None and self._counts_from_zero)) else None
 
     def returns(self, ids: np.ndarray, frames: Frames, has_gap: bool = False, period: int = 1) -> list[float]:
         """Of the episodes that have ended, the earliest first. With ``has_gap``, frames before these were missed.
@@ -69,35 +62,35 @@ class Trajectories:
         An env's part of the batch can end only after a multiple of ``period`` steps.
         """
         self._batch += 1
-        pieces, last_time, is_after_end = self._pieces(ids, frames), int(frames.times.max()), False
-        running, batch, ended = self._open, self._batch, list[tuple[int, float]]()
-        doubted, self._doubted = self._doubted, {}
-        if doubted:
-            self._resume(doubted, pieces)
-        for name, total, length, time, is_done, is_terminated, summed, count in pieces:
-            before = running.pop(name, None)
-            if count != length and has_gap and (time + 1 <= length or not is_after_end):
-                length = math.nan
-            elif count != length and before is not None:
-                total, length = total + before.total, length + before.length
-            is_after_end, figure = is_done, None
-            if is_done and summed is not None:
-                figure = summed
-            elif is_done and (not math.isnan(length) if count is None else count == length):
-                figure = total
-            is_doubtful = (
-                is_done and not is_terminated and ((time + 1) % period == 0 if self._marks_cuts else time == last_time)
+        bounds = ((ids[1:] != ids[:-1]) | frames.done[:-1]).nonzero()[0]
+        starts, ends = np.concatenate([[0], bounds + 1]), np.concatenate([bounds, [len(ids) - 1]])
+        names, done, times = ids[ends].tolist(), frames.done[ends], frames.times[ends]
+        totals = np.add.reduceat(frames.rewards, starts, dtype=float)
+        figures, is_ended = totals.copy() if frames.sums is None else frames.sums[ends], done.copy()
+        follows_end = frames.times[starts] % (period if period > 1 else len(ids)) > 0
+        follows_end[1:] &= done[:-1]
+        may_be_cut = (times + 1) % period == 0 if self._marks_cuts else times == times.max()
+        known, truncated = self._open.keys() | self._truncated.keys(), {}
+        # Any other piece is a whole episode.
+        edges = {*(may_be_cut | ~(done & follows_end)).nonzero()[0].tolist(), *map(names.index, known & {*names})}
+        for piece in sorted(edges):
+            name, start, end = names[piece], starts[piece], ends[piece]
+            counts = (
+                (None, None) if frames.counts_after is None else (frames.counts_before[start], frames.counts_after[end])
             )
-            if not is_done or (is_doubtful and self._marks_cuts):
-                running[name] = _Open(total, length, batch, figure)
-                continue
-            if is_doubtful:
-                self._doubted[name] = _Open(total, length, batch, None)
-            if figure is not None:
-                ended.append((time, figure))
-        gone = [running.pop(name) for name in [n for n, each in running.items() if each.batch < batch - self._patience]]
-        ended.sort(key=lambda each: each[0])
-        return [each.figure for each in gone if each.figure is not None] + [figure for _, figure in ended]
+            before = self._before(name, counts[0], has_gap, follows_end[piece])
+            total = None if before is None else before + float(totals[piece])
+            figure = None if not done[piece] else total if frames.sums is None else float(figures[piece])
+            is_doubtful = may_be_cut[piece] and not (frames.terminated is not None and frames.terminated[end])
+            if not done[piece] or (is_doubtful and self._marks_cuts):
+                self._open[name], figure = _Open(total, counts[1], self._batch, figure), None
+            elif is_doubtful:
+                truncated[name] = _Open(total, counts[1], self._batch)
+            figures[piece], is_ended[piece] = figure or 0.0, figure is not None
+        self._truncated, oldest = truncated, self._batch - self._patience
+        gone = [self._open.pop(name) for name in [name for name, each in self._open.items() if each.batch < oldest]]
+        in_order = figures[is_ended][times[is_ended].argsort(kind="stable")].tolist()
+        return [each.figure for each in gone if each.figure is not None] + in_order
 
 
 class Lanes:

@@ -65,7 +65,7 @@ def _target(scene: Scene, tasks: Iterable[str | None]) -> tuple[str, Figure]:
     task = next((each for each in tasks if each and scene.best_by.startswith(f"{each}/")), None)
     key = scene.best_by.removeprefix(f"{task}/") if task else scene.best_by
     names = {"reward": "returns", "episode_length": "lengths", **dict.fromkeys(SUCCESS_RATES, "success")}
-    label = {"text": f"target {scene.target:g}", "textposition": "start", "yanchor": "top", "font": {"color": GREEN}}
+    label = {"text": f"target {scene.target:g}", "textposition": "middle", "yanchor": "top", "font": {"color": GREEN}}
     shape = {
         "type": "line",
         "name": "target",

@@ -11,7 +11,19 @@ from gymnasium.wrappers import NormalizeReward, RecordEpisodeStatistics, vector
 from tensordict import TensorDict
 from torchrl.collectors import Collector, MultiAsyncCollector, MultiSyncCollector
 from torchrl.data.postprocs import MultiStep
-from torchrl.envs import GymWrapper, RewardScaling, RewardSum, SerialEnv, StepCounter, VecNormV2
+from torchrl.envs import (
+    Compose,
+    FrameSkipTransform,
+    GymEnv,
+    GymWrapper,
+    NoopResetEnv,
+    RewardScaling,
+    RewardSum,
+    SerialEnv,
+    StepCounter,
+    TransformedEnv,
+    VecNormV2,
+)
 
 from tests.helpers import Countdown, linear, transformed, wrapped
 
@@ -134,6 +146,15 @@ def test_an_episode_with_a_part_that_tick_never_saw_is_left_out(evaluator_of, co
     collector = collector_of(transformed(*(each() for each in counter), env=Counting), 20)
     feed(evaluator := evaluator_of(train_env=None if counter else collector), islice(collector, 1, None, 2))
     assert len(returns(evaluator)) > 5 and set(returns(evaluator)) <= WHOLE
+
+
+@pytest.mark.parametrize("layer", [partial(FrameSkipTransform, 2), partial(NoopResetEnv, 2, random=False)])
+def test_a_step_counter_that_does_not_count_the_batchs_frames_loses_no_episode(evaluator_of, layer):
+    env = TransformedEnv(GymEnv("CartPole-v1", max_episode_steps=6), Compose(StepCounter(), layer()))
+    batches = [env.rollout(25, break_when_any_done=False) for _ in range(2)]
+    feed(evaluator := evaluator_of(), batches)
+    expected = [6 if layer.func is FrameSkipTransform else 4]
+    assert returns(evaluator)[-10:] == expected * 10
 
 
 def test_rollouts_and_single_steps(evaluator_of):

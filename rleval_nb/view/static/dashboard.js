@@ -138,8 +138,8 @@ export function mountDashboard(parent, store, commands, Plotly) {
   const task = taskSwitch(store);
   const views = {
     overview: [
-      curvesView(store, plots, (selected) => store.choose({ selected, episode: null, tab: "episodes" })),
       tasksView(store, plots),
+      curvesView(store, plots, (selected) => store.choose({ selected, episode: null, tab: "episodes" })),
       scalarsView(store, plots, "Training"),
       normalizerViews(store, plots, false),
     ],
