@@ -287,8 +287,9 @@ class Evaluator(Wiring):
         every, buttons = self._every, self._buttons
         previous, self._ticked, self._sources.step = self._ticked, step, step
         if previous is None or step < previous:
+            resumes = previous is None and step > 0 and batch is None and scalars is None
             previous = 0
-            self._tracker.rewind(step)
+            self._tracker.rewind(step + resumes)
         self._sources.rewinds.note("tick", step)
         if batch is not None:
             self._tracker.add_batch(step, batch)
@@ -457,7 +458,7 @@ class Evaluator(Wiring):
         Raises:
             RuntimeError: An evaluation is pending.
         """
-        if self.pending:
+        if self._engine.has_asked:
             raise RuntimeError(
                 "evaluate_episodes() cannot run while an async evaluation is pending. Call wait() first."
             )
@@ -480,7 +481,7 @@ class Evaluator(Wiring):
         return weights
 
     def _check_settled(self, refusal: str) -> None:
-        if self.pending or self._engine.unread:
+        if self._engine.has_asked or self._engine.unread:
             raise RuntimeError(f"{refusal}. Call wait() and poll() first.")
 
     def state_dict(self) -> dict[str, Any]:
@@ -496,7 +497,7 @@ class Evaluator(Wiring):
         self._engine.count, self._sources.step, self._ticked = count, step, ticked
         if step is not None:
             self._sources.rewinds.restore(step, {"tick": ticked})
-        self._tracker.rewind(min(ticked + 1, options.MAX_WHOLE))
+        self._tracker.rewind(ticked + 1)
 
     def dashboard(self) -> Dashboard:
         """The live widget, which is also what displaying the evaluator shows."""

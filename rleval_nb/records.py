@@ -170,6 +170,16 @@ class Evaluation:
         """None stands for the headline."""
         return self if task is None else next((each for each in self.parts if each.task == task), None)
 
+    def measures_as(self, other: "Evaluation") -> bool:
+        """Whether the numbers that both have mean the same."""
+        if self.settings != other.settings:
+            return False
+        own, theirs = (each.provenance.get("info_metrics", {}) for each in (self, other))
+        twins = ((each, other.on_task(each.task)) for each in self.other_tasks)
+        return all(theirs.get(key, how) == how for key, how in own.items()) and all(
+            twin is None or each.measures_as(twin) for each, twin in twins
+        )
+
     @property
     def is_checkpoint(self) -> bool:
         return "checkpoint" in self.provenance

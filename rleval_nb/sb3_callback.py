@@ -52,8 +52,8 @@ class Calls(NamedTuple):
 class _Scalars(KVWriter):
     """Collects each number that the model's logger gets, once: when it is dumped, or before if that is seen."""
 
-    def __init__(self, logger: Logger) -> None:
-        self._logger, self._updates = logger, 0
+    def __init__(self, logger: Logger, owner: object) -> None:
+        self._logger, self._updates, self.owner = logger, 0, id(owner)
         self._seen: dict[str, object] = {}
         self.new: dict[str, Any] = {}
         self.close()  # one may be left from a learn() that raised
@@ -74,7 +74,8 @@ class _Scalars(KVWriter):
         self.write(self._logger.name_to_value)
 
     def close(self) -> None:
-        self._logger.output_formats = [each for each in self._logger.output_formats if not isinstance(each, _Scalars)]
+        others = (e for e in self._logger.output_formats if not (isinstance(e, _Scalars) and e.owner == self.owner))
+        self._logger.output_formats = list(others)
 
 
 class EvaluatorCallback(BaseCallback):
@@ -100,7 +101,7 @@ class EvaluatorCallback(BaseCallback):
     def _on_training_start(self) -> None:
         self._calls.begin(self.model)
         self._seen = len(self._journal.history.evaluations)
-        self._scalars, self._start = _Scalars(self.logger), bool(np.all(self.model._last_episode_starts))
+        self._scalars, self._start = _Scalars(self.logger, self._journal), bool(np.all(self.model._last_episode_starts))
         self._start &= self.num_timesteps == 0 or hasattr(self.model, "rollout_buffer")  # others never update those
 
     def _on_rollout_start(self) -> None:

@@ -62,12 +62,17 @@ class Backlog:
     def running(self) -> Ticket | None:
         return next(iter(self.tickets), None)
 
+    @property
+    def asked(self) -> list[Ticket]:
+        """The user's own. A confirmation of the target starts unasked, so it must make no call raise or skip."""
+        return [each for each in self.tickets if each.origin != "target"]
+
     def add(self, ticket: Ticket) -> None:
         """A confirmation of the target goes first: training goes on until it is known, and its snapshot may go."""
         self.tickets.insert(1 if ticket.origin == "target" else len(self.tickets), ticket)
 
     def admission(self, origin: Origin) -> Admission:
-        if origin in _AUTOMATIC and self.tickets and self.policy in ("skip", "error"):
+        if origin in _AUTOMATIC and self.policy in ("skip", "error") and self.asked:
             return "skip" if self.policy == "skip" else "busy"
         replaces = origin in _AUTOMATIC and self.policy == "latest"
         return "full" if origin not in _UNLIMITED and not replaces and len(self.tickets) > MAX_WAITING else "accept"

@@ -120,6 +120,11 @@ class Engine:
             return bool(self._backlog.tickets)
 
     @property
+    def has_asked(self) -> bool:
+        """Whether anything is pending that the user has asked for."""
+        return self.pending and bool(self._backlog.asked)
+
+    @property
     def is_hanging(self) -> bool:
         return (ticket := self._backlog.running) is not None and ticket.hang is not None
 

@@ -200,7 +200,7 @@ class _Revisit(Request[T]):
 class Confirm(_Revisit[Evaluation]):
     """Scores a kept snapshot on seeds that the run has not used, and gives that Evaluation."""
 
-    activity = "confirming"
+    activity, noun = "confirming", "confirmation"
 
     @classmethod
     def of(cls, journal: Writer, chosen: Evaluation | None, episodes: int, tasks: Tasks) -> Self:
@@ -218,7 +218,8 @@ class Confirm(_Revisit[Evaluation]):
         shared: dict[str | None, tuple[Settings, Evaluation]] = {}
         for part in result.parts:
             if (settings := _as_played(result, part, tasks)) is not None:
-                shared.setdefault(settings.task, (replace(settings, num_trajectories=episodes), part))
+                timeout = settings.timeout and settings.timeout * max(1, episodes / settings.num_trajectories)
+                shared.setdefault(settings.task, (replace(settings, num_trajectories=episodes, timeout=timeout), part))
         own, parts = zip(*shared.values(), strict=True)
         return cls(snapshot=None, step=result.step, counted=result.counted, tasks=own, result=result, parts=parts)
 

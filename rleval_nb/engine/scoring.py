@@ -148,7 +148,7 @@ class Scorer:
         provenance = {"weights": job.contents.sources["weights"], "statistics": sources, **outcome.provenance}
         provenance |= {"checkpoint": checkpoint} if checkpoint else {}
         if config.info_metrics:
-            provenance["info_metrics"] = [f"{how} of {key_label(key)}" for key, how in config.info_metrics.items()]
+            provenance["info_metrics"] = {key_label(key): how for key, how in config.info_metrics.items()}
         # Results of the first release have no entry for them, and their curve has to go on.
         options = {} if config.recorded_options is None else {"reset_options": config.recorded_options}
         with warnings_as_notes() as notes:

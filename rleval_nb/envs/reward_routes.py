@@ -60,3 +60,12 @@ def read_route(env: object) -> Route | None:
     for layer in stack.layers:
         route = route and _through(route, layer.target)
     return route
+
+
+def after_collector(route: Route | None, collector: object) -> Route | None:
+    """With a ``postproc`` that is a transform."""
+    settings = getattr(collector, "__dict__", {})
+    postproc = settings.get("postproc", settings.get("postprocs"))
+    for layer in stacks.transform_layers(postproc, "postproc") if isinstance(postproc, rl.Transform) else ():
+        route = route and _through(route, layer.target)
+    return route

@@ -37,7 +37,7 @@ class Curve:
 
     def _before(self, new: Evaluation, results: list[Evaluation]) -> list[Evaluation]:
         """Those of ``results`` that lead up to ``new``. The same list, if all of them do."""
-        if not results or results[-1].aside or results[-1].settings != new.settings:
+        if not results or results[-1].aside or not results[-1].measures_as(new):
             return []
         last = results[-1].step
         back = new.step if new.step < last or self.is_reopened or new.counted else last + 1
@@ -70,7 +70,7 @@ class Curve:
         results = self.results
         if results and not results[-1].aside:
             return
-        if not results or results[-1].settings != new.settings:
+        if not results or not results[-1].measures_as(new):
             self._set([], new)
         elif (index := bisect_left(results, new.step, key=_STEP)) == len(results):
             self._set(results, new)

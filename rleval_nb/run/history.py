@@ -2,7 +2,7 @@
 
 import bisect
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
@@ -16,15 +16,15 @@ from rleval_nb.run.spool import Spool
 
 _UNOPENED = Opening("run", {}, {})
 
-# For each set of settings, the last used first: the best evaluations first, and the earliest on ties.
-_Rankings = list[tuple[Mapping[str, object], list[tuple[float, float, int]]]]
+# For each set of settings, the last used first: its newest evaluation, and all from the best down.
+_Rankings = list[tuple[Evaluation, list[tuple[float, float, int]]]]
 
 
 def _ranked(rankings: _Rankings, evaluation: Evaluation, key: str) -> _Rankings:
-    order = next((order for settings, order in rankings if settings == evaluation.settings), [])
+    order = next((order for newest, order in rankings if newest.measures_as(evaluation)), [])
     value, mean = rank(evaluation, key)
     bisect.insort(order, (-value, -mean, evaluation.id))
-    return [(evaluation.settings, order), *(each for each in rankings if each[1] is not order)]
+    return [(evaluation, order), *(each for each in rankings if each[1] is not order)]
 
 
 @dataclass(frozen=True)
@@ -170,7 +170,7 @@ class History:
     def best(self) -> Evaluation | None:
         """Under the current settings: those of the last opening, in the env that was evaluated last."""
         declared, rankings = self.opening.settings.items(), self._rankings.get(self.opening.best_by, ())
-        current = (order for settings, order in rankings if all(settings.get(k) == v for k, v in declared))
+        current = (order for e, order in rankings if all(e.settings.get(k) == v for k, v in declared))
         return next((self.by_id[order[0][-1]] for order in current), None)
 
     @property

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from rleval_nb import threads
-from rleval_nb.records import Preview, Rewind, StoredEvent, Training
+from rleval_nb.records import Preview, Rewind, Stop, StopRule, StoredEvent, Training
 from rleval_nb.run.journal import Journal
 from rleval_nb.throttle import Throttle
 
@@ -87,7 +87,10 @@ class Outbox:
             return False
         with self._moving, journal.reporting("Storing the training curves"):
             self._close()
-            for item in [self._closed.popleft() for _ in range(len(self._closed))]:
+            items = [self._closed.popleft() for _ in range(len(self._closed))]
+            # A loop may give another target at each call. The last rule and the last stop say all that holds now.
+            outdated = set([place for place, each in enumerate(items) if isinstance(each, Stop | StopRule)][:-2])
+            for item in (each for place, each in enumerate(items) if place not in outdated):
                 if isinstance(item, dict):
                     for stretch in self._stretches(item):
                         journal.history.training_curve(stretch.name).preview(stretch)

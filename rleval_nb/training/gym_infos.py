@@ -36,6 +36,18 @@ def _records(info: Any) -> Iterator[tuple[Mapping[str, Any], np.ndarray | None]]
         yield from [(episode, ended)] if ended is None or ended.any() else ()
 
 
+def _flags_of(recorder: Any) -> object:
+    """A SyncVectorEnv makes a new array of them only when all its envs are reset."""
+    return vars(recorder.unwrapped).get("_terminations")
+
+
+def _as_vector(infos: Sequence[Any]) -> Mapping[str, Any]:
+    """Undoes DictInfoToList, as far as the episodes go."""
+    found = [info.get("episode") if info else None for info in infos]
+    episode = {name: np.array([each.get(name, 0) if each else 0 for each in found], float) for name in ("r", "t")}
+    return {"episode": episode, "_episode": np.array([bool(each) for each in found])}
+
+
 class _Forgotten:
     """What a vector RecordEpisodeStatistics has dropped of running episodes, with autoreset disabled.
 
@@ -45,18 +57,19 @@ class _Forgotten:
 
     def __init__(self, recorder: Any) -> None:
         self._recorder, self._sums, self._count = weakref.ref(recorder), recorder.episode_returns, 0
-        self._carried = np.zeros(recorder.num_envs)
+        self._carried, self._flags = np.zeros(recorder.num_envs), _flags_of(recorder)
         self._ended: np.ndarray | None = None  # the rows that await their reset
 
     def owns(self, episode: Mapping[str, Any], ended: np.ndarray | None) -> bool:
         """Whether it has made this record. One from the sub-envs' own recorders has masks of its own."""
-        if (recorder := self._recorder()) is None or ended is None or "_r" in episode:
+        if (recorder := self._recorder()) is None or ended is None or "_r" in episode or "t" not in episode:
             return False
-        return episode["t"][ended][-1] in recorder.time_queue
+        return len(ended) == recorder.num_envs and episode["t"][ended][-1] in recorder.time_queue
 
     def _follow_reset(self, recorder: Any) -> None:
         if recorder.episode_returns is not self._sums:
-            was_reset = True if self._ended is None else self._ended
+            flags, self._flags = self._flags, _flags_of(recorder)
+            was_reset = True if self._ended is None or flags is not self._flags else self._ended
             self._carried = np.where(was_reset, 0, self._carried + self._sums)
             self._sums, self._ended = recorder.episode_returns, None
 
@@ -109,6 +122,9 @@ class GymInfos(EpisodeReader):
 
     def returns(self, selected: Any) -> Sequence[float]:
         if records := list(_records(selected)):
+            is_by_env = isinstance(selected, Sequence) and all(ended is None for _, ended in records)
+            if is_by_env and any(e.owns(*r) for e in self._forgotten for r in _records(_as_vector(selected))):
+                records = list(_records(_as_vector(selected)))
             if self._unseen >= 0:  # the first episodes show which recorder is training's
                 self._unseen, self._forgotten = -1, [each for each in self._forgotten if each.owns(*records[-1])][:1]
             return [total for each in records for total in self._of_record(*each)]

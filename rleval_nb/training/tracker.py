@@ -19,6 +19,7 @@ from rleval_nb.training import registry, transfers
 from rleval_nb.training.base import EpisodeReader
 
 MAX_CURVES = 256
+_UNREAD = "tick could not read its batch, so the training return lacks it: "
 _PLAIN = {float, int, np.float64, np.float32}
 
 
@@ -114,7 +115,7 @@ class Tracker:
         try:
             returns = reader.returns(selected)
         except Exception as error:
-            return self._warn(f"tick could not read its batch, so the training return lacks it: {message_of(error)}")
+            return self._warn(_UNREAD + message_of(error))
         if returns:
             self._names.add(TRAINING_RETURN)
             self._journal.outbox.details[TRAINING_RETURN] = {"rewards": reader.rewards}
@@ -127,7 +128,11 @@ class Tracker:
             kind = registry.kind_of(batch)
             same = (each for each in self._readers.values() if type(each) is kind)
             reader = self._readers[type(batch)] = next(same, None) or kind(self._sources.training, self._warn)
-        if (selected := reader.select(batch)) is batch:  # the user's own, which may have changed by the next tick
+        try:
+            selected = reader.select(batch)
+        except (RuntimeError, LookupError) as error:
+            return self._warn(_UNREAD + message_of(error))
+        if selected is batch:  # the user's own, which may have changed by the next tick
             self._read(step, reader, batch)
         else:
             self._when_here(selected, partial(self._read, step, reader))

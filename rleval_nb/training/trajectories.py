@@ -22,6 +22,9 @@ class Frames(NamedTuple):
     counts_before: Any = None  # a StepCounter's, before and after the step
     counts_after: Any = None
 
+    def only(self, is_kept: np.ndarray) -> "Frames":
+        return Frames(*(None if each is None else each[is_kept] for each in self))
+
 
 class _Open(NamedTuple):
     total: float | None  # None if a part of it was missed
@@ -34,9 +37,11 @@ class Trajectories:
     """By id. One that is absent from more than ``patience`` batches has been given up.
 
     With ``marks_cuts``, a batch's last step is flagged as truncated in any case, and only a later batch tells more.
+    Unless it ``goes_on`` after a batch, nothing ever does, and those episodes are left out.
     """
 
-    def __init__(self, patience: int, marks_cuts: bool, warn: Callable[[str], None]) -> None:
+    def __init__(self, patience: int, warn: Callable[[str], None], marks_cuts: bool, goes_on: bool) -> None:
+        self._goes_on = goes_on
         self._patience, self._marks_cuts, self._warn = patience, marks_cuts, warn
         self._open: dict[int, _Open] = {}
         self._truncated: dict[int, _Open] = {}  # at the last batch's end, and taken for ended
@@ -73,7 +78,7 @@ class Trajectories:
         known, truncated = self._open.keys() | self._truncated.keys(), {}
         # Any other piece is a whole episode.
         edges = {*(may_be_cut | ~(done & follows_end)).nonzero()[0].tolist(), *map(names.index, known & {*names})}
-        for piece in sorted(edges):
+        for piece in sorted(edges) if len({*names}) == len(names) else range(len(names)):
             name, start, end = names[piece], starts[piece], ends[piece]
             counts = (
                 (None, None) if frames.counts_after is None else (frames.counts_before[start], frames.counts_after[end])
@@ -83,7 +88,7 @@ class Trajectories:
             figure = None if not done[piece] else total if frames.sums is None else float(figures[piece])
             is_doubtful = may_be_cut[piece] and not (frames.terminated is not None and frames.terminated[end])
             if not done[piece] or (is_doubtful and self._marks_cuts):
-                self._open[name], figure = _Open(total, counts[1], self._batch, figure), None
+                self._open[name], figure = _Open(total, counts[1], self._batch, figure if self._goes_on else None), None
             elif is_doubtful:
                 truncated[name] = _Open(total, counts[1], self._batch)
             figures[piece], is_ended[piece] = figure or 0.0, figure is not None
@@ -91,31 +96,3 @@ class Trajectories:
         gone = [self._open.pop(name) for name in [name for name, each in self._open.items() if each.batch < oldest]]
         in_order = figures[is_ended][times[is_ended].argsort(kind="stable")].tolist()
         return [each.figure for each in gone if each.figure is not None] + in_order
-
-
-class Lanes:
-    """Gives ids to frames that have none. Each row of a batch goes on from that row of the batch before."""
-
-    def __init__(self) -> None:
-        self.trajectories = Trajectories(0, False, lambda _: None)
-        self._ids: Any = np.zeros(0, int)
-        self._seen: np.ndarray | None = None
-        self._next = 0
-
-    def ids(self, frames: Frames, steps: int, before: Any = None, after: Any = None) -> np.ndarray:
-        """``before`` and ``after`` are an observation around each step, which shows a reset between batches."""
-        done = frames.done.reshape(-1, steps)
-        begins = np.ones(done.shape, bool)
-        begins[:, 1:] = done[:, :-1]
-        if len(self._ids) == len(done):
-            is_elsewhere = (
-                False if before is None or self._seen is None else (before[::steps] != self._seen).any(axis=1)
-            )
-            begins[:, 0] = (self._ids < 0) | is_elsewhere
-        ids = self._next + np.cumsum(begins.ravel()).reshape(done.shape)
-        if not begins[:, 0].all():
-            ids = np.where(begins.cumsum(axis=1) == 0, self._ids[:, None], ids)
-        self._next += int(begins.sum())
-        self._ids = np.where(done[:, -1], -1, ids[:, -1])
-        self._seen = None if after is None else after[steps - 1 :: steps].copy()
-        return ids.ravel()

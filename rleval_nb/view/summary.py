@@ -39,9 +39,7 @@ def remark(history: History, evaluation: Evaluation) -> str | None:
     if evaluation.confirms is not None or (text := remarks.get(history.curve.place(evaluation))) is None:
         return None
     final = history.curve.final
-    return text + ", under other settings" * (
-        final is not None and final.settings != history.by_id[evaluation.id].settings
-    )
+    return text + ", under other settings" * (final is not None and not final.measures_as(history.by_id[evaluation.id]))
 
 
 def tags(history: History) -> list[tuple[str, str]]:

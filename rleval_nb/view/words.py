@@ -1,6 +1,7 @@
 """Numbers and settings as they are shown."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from rleval_nb import stats
 from rleval_nb.records import Evaluation
@@ -34,8 +35,10 @@ def count_of(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def describe(mapping: Mapping[str, object]) -> list[tuple[str, str]]:
+def describe(mapping: Mapping[str, Any]) -> list[tuple[str, str]]:
     """Settings or provenance as label and text."""
+    if reductions := mapping.get("info_metrics"):
+        mapping = {**mapping, "info_metrics": [f"{how} of {key}" for key, how in reductions.items()]}
     texts = {name: ", ".join(map(str, value)) if isinstance(value, list) else value for name, value in mapping.items()}
     return [
         (name.replace("_", " "), str(text)) for name, text in texts.items() if text is not None and name != "checks"

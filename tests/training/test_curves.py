@@ -73,6 +73,12 @@ def test_steps_that_go_back_leave_an_earlier_attempt(evaluator_for, tmp_path):
     assert (earlier.x, line.y) == ((40, None, 20, 20, 30, 50), (1, 3))
 
 
+def test_saying_where_a_run_resumes_takes_no_points_away(evaluator_for, tmp_path):
+    evaluator_for(Countdown, linear(), run_dir=tmp_path).tick(300, scalars={"x": 1})
+    (evaluator := evaluator_for(Countdown, linear(), run_dir=tmp_path)).tick(300)
+    assert rows(evaluator.run) == [(300, "x", 1)]
+
+
 def test_tick_does_not_wait_for_the_disk_and_a_reader_follows_by_itself(evaluator_for, tmp_path, monkeypatch):
     monkeypatch.setattr(outbox, "STORE_SECONDS", (0, 0))
     evaluator, write = evaluator_for(Countdown, linear(), run_dir=tmp_path), store.Store.write

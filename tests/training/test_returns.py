@@ -1,7 +1,7 @@
 """The training return is that of whole episodes, as the envs themselves have paid them."""
 
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 
 import gymnasium as gym
 import numpy as np
@@ -250,3 +250,71 @@ def test_a_batch_that_cannot_give_returns_is_answered(evaluator_of):
         evaluator.tick(1, TensorDict(x=torch.zeros(3), batch_size=[3]))
     with pytest.warns(RuntimeWarning, match="Wrap the training env in RecordEpisodeStatistics"):
         evaluator.tick(1, {"final_obs": np.zeros(2)})
+
+
+@pytest.mark.parametrize("layers", [[], [StepCounter, RewardSum]])
+def test_the_padding_of_a_rollout_until_all_are_done_holds_no_episodes(evaluator_of, layers):
+    env = serial(sims := [Counting(row) for row in range(3)])
+    env = TransformedEnv(env, Compose(*(each() for each in layers)))
+    feed(evaluator := evaluator_of(), [env.rollout(50, break_when_any_done=False, break_when_all_done=True)])
+    assert sorted(returns(evaluator)) == paid(sims)
+
+
+def test_a_reset_between_rollouts_shows_in_discrete_observations(evaluator_of):
+    env = GymEnv("Taxi-v4", max_episode_steps=20)
+    env.set_seed(0)
+    batches = [env.rollout(30, break_when_any_done=False) for _ in range(3)]
+    feed(evaluator := evaluator_of(), batches)
+    assert returns(evaluator) == [batch["next", "reward"][:20].sum() for batch in batches]
+
+
+@pytest.mark.parametrize(
+    ("options", "shape"),
+    [
+        ({"reset_at_each_iter": True}, (3, 9)),
+        ({"track_traj_ids": False}, (3, 9)),
+        ({}, (27,)),
+        ({"split_trajs": True}, None),
+    ],
+)
+def test_marked_ends_in_other_layouts(evaluator_of, collector_of, options, shape):
+    sims = [Counting(row) for row in range(3)]
+    collector = collector_of(serial(sims), 27, set_truncated=True, **options)
+    feed(evaluator := evaluator_of(train_env=collector), (each.reshape(shape) if shape else each for each in collector))
+    assert sorted(returns(evaluator)) == paid(sims)
+
+
+def test_a_warm_up_and_two_collectors_in_turn_are_not_joined(evaluator_of, collector_of):
+    sims = [Counting(row) for row in range(3)]
+    first = collector_of(GymWrapper(sims[1]), 4, set_truncated=True)
+    second = collector_of(GymWrapper(sims[2]), 4)
+    batches = chain([GymWrapper(sims[0]).rollout(9, break_when_any_done=False)], islice(first, 1), second)
+    feed(evaluator := evaluator_of(train_env=first), batches)
+    assert sorted(returns(evaluator)) == paid(sims)
+
+
+def test_batches_that_were_collected_beforehand_and_a_postproc_that_scales(evaluator_of, collector_of):
+    collector = collector_of(GymWrapper(sim := Counting()), 7, postproc=RewardScaling(0, 2, [("next", "reward")]))
+    feed(evaluator := evaluator_of(train_env=collector), [batch.clone() for batch in collector])
+    assert returns(evaluator) == [2 * each for each in sim.paid] and "scaled" in label(evaluator)
+
+
+def test_single_steps_that_could_be_taken_for_time_are_warned_of(evaluator_of):
+    env = serial([Counting(0), Counting(4)])
+    with pytest.warns(RuntimeWarning, match="do not follow each other in time.*train_env"):
+        evaluator_of().tick(1, env.step(env.rand_action(env.reset())))
+
+
+@pytest.mark.parametrize("how", ["a list of infos", "a reset of all"])
+def test_other_loops_with_autoreset_disabled(evaluator_of, how):
+    sims = [Counting(row) for row in range(3)]
+    envs = gym.vector.SyncVectorEnv([lambda sim=sim: sim for sim in sims], autoreset_mode="Disabled")
+    envs, evaluator = vector.RecordEpisodeStatistics(envs), evaluator_of()
+    envs = vector.DictInfoToList(envs) if how == "a list of infos" else envs
+    envs.reset()
+    for step in range(60):
+        _, _, ended, _, info = envs.step(np.zeros((3, 1)))
+        evaluator.tick(step, info)
+        if ended.any():
+            envs.reset(options={"reset_mask": ended} if how == "a list of infos" else None)
+    assert sorted(returns(evaluator)) == paid(sims)

@@ -3,7 +3,8 @@
 import pytest
 from scipy import stats
 
-from rleval_nb import load_run
+from rleval_nb import Task, load_run
+from rleval_nb.run.reader import Reader
 from tests.helpers import Costly, Countdown, Gate, linear
 from tests.page import Page
 
@@ -140,3 +141,32 @@ def test_a_cancelled_confirmation_is_not_tried_again(evaluator_for):
 def test_a_wrong_rule_is_named(evaluator_for, rule):
     with pytest.raises((TypeError, ValueError), match=next(iter(rule))):
         evaluator_for(Countdown, linear()).should_stop(**rule)
+
+
+def test_a_confirmation_makes_no_call_of_the_users_raise(evaluator_for):
+    evaluator = evaluator_for((gate := Gate()).env, linear(), num_trajectories=1, busy_policy="error", timeout=50)
+    gate.opened.set(), evaluator.evaluate(), gate.opened.clear(), gate.entered.clear()
+    evaluator.should_stop(target=1)
+    gate.wait_until_entered()
+    assert evaluator.state_dict()["step_counter"] == 1 and evaluator.trigger_eval()
+    assert evaluator._engine.running.request.tasks[0].timeout == 50 * 100
+    gate.opened.set()
+
+
+@pytest.mark.parametrize("changed", [{"reset_options": {"bonus": 1}}, {"info_metrics": {"cost": "mean"}}])
+def test_results_whose_best_by_meant_something_else_are_not_compared(evaluator_for, tmp_path, changed):
+    def evaluator_with(**options):
+        tasks = {"a": Costly, "b": Task(Costly, **{"info_metrics": {"cost": "sum"}} | options)}
+        return evaluator_for(tasks, linear(), num_trajectories=2, best_by="b/reward", run_dir=tmp_path)
+
+    evaluator_with().evaluate(linear(bias=50), step=1)
+    evaluator = evaluator_with(**changed)
+    assert not any(score(evaluator, step, step, patience=2) for step in (2, 3, 4)) and evaluator.run.best.step == 4
+
+
+def test_a_target_that_changes_at_each_call_stores_little(evaluator_for, tmp_path):
+    evaluator = evaluator_for(Countdown, linear(), run_dir=tmp_path)
+    assert not any(evaluator.should_stop(target=target) for target in range(2_000))
+    evaluator.shutdown()
+    history = Reader(tmp_path).history
+    assert history.rule.target == 1_999 and len(history.events) < 200
