@@ -1,6 +1,7 @@
 """Turns saved weights into requests, one file at a time."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -8,15 +9,25 @@ from pathlib import Path
 from typing import Any
 
 from rleval_nb import options
+from rleval_nb.agents import registry as agents
 from rleval_nb.agents.acting import Acting
 from rleval_nb.engine.requests import Checkpoint, Score, Tasks
 from rleval_nb.errors import EvaluationError, listed, message_of
+from rleval_nb.records import Finding, is_reward
 from rleval_nb.run.curve import Curve
 from rleval_nb.snapshot import checkpoint_files
 from rleval_nb.snapshot.capture import Given, Sources
+from rleval_nb.snapshot.contents import Contents
 from rleval_nb.snapshot.snapshot import Snapshot
 
 Load = Callable[[Path], object]
+
+_NEWER = Finding(
+    "newer-statistics",
+    "The checkpoint has no normaliser statistics, so its weights were scored with those that training has now. Save "
+    "evaluator.snapshot(), which holds both. Or have load give those of that time too: in a dict as for weights_dict, "
+    "or as the env of a Stable-Baselines3 model.",
+)
 
 
 def _is_model_id(key: object) -> bool:
@@ -31,33 +42,55 @@ def _is_of_training(loaded: Mapping[Any, Any]) -> bool:
     )
 
 
+def _lacks_statistics(contents: Contents, given: Given, sources: Sources) -> bool:
+    """Whether a running normaliser of training's stands in for the file's own, and nothing has said so yet."""
+    has_own_env = not sources.has_train_env and agents.training_env(given.policy) is not None
+    if isinstance(given.policy, Snapshot) or has_own_env or any(each.code == _NEWER.code for each in contents.findings):
+        return False
+    running = [each for each in contents.statistics if each.count is not None and not is_reward(each.key)]
+    own = {each.model_id for each in running if each.addressed} | contents.states.keys()
+    return len({each.model_id for each in running if not each.addressed}) > len(own)
+
+
 class Series:
     """The files of one call, in the order of their steps. Those without a step come first, to fail."""
 
     def __init__(self, paths: checkpoint_files.Paths, load: Load | None, step: Callable[[Path], Any] | None) -> None:
         options.check_callables(load=load, step=step)
         self._load = load or checkpoint_files.default_load
-        self._steps: dict[Path, int | Exception] = {}
-        for path in (found := checkpoint_files.find(paths)):
+        found = checkpoint_files.find(paths)
+        self._folder = Path(os.path.commonpath([os.path.dirname(os.path.abspath(path)) for path in found]))
+        step_of = step or partial(checkpoint_files.default_step, folder=self._folder)
+        self._steps: dict[Path, int] = {}
+        self._errors: dict[Path, Exception] = {}
+        for path in found:
             try:
-                self._steps[path] = options.whole_number("its step", (step or checkpoint_files.default_step)(path), 0)
+                self._steps[path] = options.whole_number("its step", step_of(path), 0)
             except Exception as error:
-                self._steps[path] = error
-        steps = {path: each for path, each in self._steps.items() if isinstance(each, int)}
-        if not steps and isinstance(first := self._steps[found[0]], Exception) and found[0].exists():
-            raise ValueError(f"No checkpoint has a step. For '{found[0].name}': {message_of(first)}") from first
-        self._paths, self._first_step = (
-            sorted(found, key=lambda path: steps.get(path, -1)),
-            min(steps.values(), default=0),
-        )
-        self._folder = os.path.commonpath([os.path.dirname(os.path.abspath(path)) for path in found])
+                self._errors[path] = error
+        if not self._steps and found[0].exists():
+            cause = self._errors[found[0]]
+            raise ValueError(f"No checkpoint has a step. For '{found[0].name}': {message_of(cause)}") from cause
+        self._paths = sorted(found, key=lambda path: self._steps.get(path, -1))
+
+    def _name(self, path: Path) -> str:
+        return os.path.relpath(path, self._folder)
+
+    def shared_steps(self) -> Finding | None:
+        """The sign that the last number is something else, such as a seed."""
+        for step, count in Counter(self._steps.values()).most_common(1):
+            if count > 1:
+                names = listed([self._name(path) for path, each in self._steps.items() if each == step])
+                cure = "If that is not meant, pass a narrower pattern, or step=, a function from the path to its step."
+                return Finding("shared-step", f"The checkpoints {names} all have the step {step:,}. {cure}")
+        return None
 
     def __len__(self) -> int:
         return len(self._paths)
 
     def _given(self, path: Path, sources: Sources) -> Given:
-        if isinstance(step := self._steps[path], Exception):
-            raise step
+        if path in self._errors:
+            raise self._errors[path]
         loaded, own = self._load(path), sources.policy.state if isinstance(sources.policy, Acting) else None
         # A dict that is act's own state may look like anything.
         is_state = isinstance(own, Mapping) and isinstance(loaded, dict) and own.keys() <= loaded.keys()
@@ -75,14 +108,20 @@ class Series:
 
     def _request(self, index: int, sources: Sources, tasks: Tasks, last_trained: int | None) -> Score:
         path = self._paths[index]
-        step = found if isinstance(found := self._steps[path], int) else 0
-        checkpoint = Checkpoint(os.path.relpath(path, self._folder), (index, len(self)))
+        step, checkpoint = self._steps.get(path, 0), Checkpoint(self._name(path), (index, len(self)))
         try:
             given = self._given(path, sources)
         except Exception as error:
             return Score(snapshot=error, step=step, counted=False, tasks=tasks, sources=sources, checkpoint=checkpoint)
-        is_old = last_trained is not None and (self._first_step <= last_trained or isinstance(given.policy, Snapshot))
-        return replace(Score.of(sources, given, step, tasks), is_old=is_old, checkpoint=checkpoint)
+        score = Score.of(sources, given, step, tasks)
+        if isinstance(score.snapshot, Snapshot) and _lacks_statistics(
+            contents := score.snapshot._contents, given, sources
+        ):
+            score = replace(score, snapshot=Snapshot(replace(contents, findings=(*contents.findings, _NEWER)), step))
+        is_old = last_trained is not None and (
+            min(self._steps.values()) <= last_trained or isinstance(given.policy, Snapshot)
+        )
+        return replace(score, is_old=is_old, checkpoint=checkpoint)
 
     def requests(self, sources: Sources, tasks: Tasks, curve: Curve) -> Iterator[Callable[[], Score]]:
         """Each function reads one file. They make the curve, unless that would push aside results of training."""

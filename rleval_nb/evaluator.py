@@ -201,7 +201,7 @@ class Evaluator(Wiring):
             feature_names=options.check_feature_names(feature_names),
             log_prefix=str(log_prefix),
             mute=muted,
-            best_by=options.check_best_by(best_by, str(log_prefix)),
+            best_by=options.check_best_by(best_by, str(log_prefix), settings[0].task),
         )
         super().__init__(
             Sources(policy, train_env),
@@ -354,6 +354,8 @@ class Evaluator(Wiring):
         """
         series, results = Series(paths, load, step), list[Result]()
         self._presenter.display_once()
+        if (doubt := series.shared_steps()) is not None:
+            self._journal.report(doubt)
         with files_bar(len(series)) as advance, suppress(WasCancelled):
             for read in series.requests(self._sources, self._tasks, self._journal.history.curve):
                 try:

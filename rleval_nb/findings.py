@@ -8,7 +8,8 @@ CODES = frozenset(
     """
     background-error bad-feature-names bad-metric callback-failed check-failed dropped evaluation-failed few-runs
     hanging ignored-argument metrics-failed missing-snapshots off-curve played-again python-warning queue-full
-    replay-mismatch run-replaced settings-differ state-dict-settings store-failed store-rewritten stored-warning
+    replay-mismatch run-replaced settings-differ shared-step
+    state-dict-settings store-failed store-rewritten stored-warning
     stuck-thread summarised-statistics task-failed unconfirmable-target unread-training unrestored-statistics
     unstored-snapshot unstored-state
     """.split()  # noqa: SIM905

@@ -148,8 +148,8 @@ def checked_env(env: object, backend: str) -> object:
         cure = "That requires `env` to be a callable (factory function). Pass a function that builds the env."
         raise ValueError(f"An env instance cannot be sent to backend={backend!r}. {cure}")
     elif not (is_env(env) or callable(env)):
-        given = type(env).__name__
-        raise TypeError(f"env must be a function that builds an env, a Gymnasium id or an env, not {given}.")
+        given, several = type(env).__name__, " For several, pass a dict by name." * isinstance(env, list | tuple)
+        raise TypeError(f"env must be a function that builds an env, a Gymnasium id or an env, not {given}.{several}")
     return env
 
 
@@ -222,10 +222,11 @@ def check_target(target: object) -> float | None:
     return number
 
 
-def check_best_by(key: object, log_prefix: str) -> str:
+def check_best_by(key: object, log_prefix: str, headline: str | None) -> str:
     if not isinstance(key, str) or not key:
         raise TypeError(f"best_by must be a key of a result, such as 'reward' or 'success_rate', not {key!r}.")
-    return key.removeprefix(f"{log_prefix}/")
+    key = key.removeprefix(f"{log_prefix}/")
+    return key if headline is None else key.removeprefix(f"{headline}/")
 
 
 def check_reset_options(given: object) -> dict[str, Any] | None:

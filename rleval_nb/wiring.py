@@ -138,8 +138,7 @@ class Wiring:
 
     def _begin_learning(self, model: object) -> None:
         self._sources.follow(model)
-        self._stopper.pause()
-        self._stopper.is_pressed = False  # there was no training to stop
+        self._stopper.begin(getattr(model, "learning_starts", -1))
 
     def _end_learning(self, step: int) -> None:
         self._stopper.rest()

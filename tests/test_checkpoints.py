@@ -149,3 +149,22 @@ def test_paths_that_name_nothing_usable_are_refused(evaluator, tmp_path):
         evaluator.evaluate_checkpoints(saved(tmp_path, best=1))
     with pytest.raises(TypeError, match="paths must be"):
         evaluator.evaluate_checkpoints(7)
+
+
+@pytest.mark.parametrize(
+    ("names", "steps"),
+    [
+        (
+            ["m_1.5M.pt", "m_500k.pt", "m_1e5.pt", "run2_100.pt", "m.pt.7", "a1e3.h5"],
+            [3, 7, 100, 100_000, 500_000, 1_500_000],
+        ),
+        (["checkpoint-100/policy.pt", "checkpoint-20/policy.pt"], [20, 100]),
+    ],
+)
+def test_steps_in_names_as_people_write_them(evaluator, names, steps):
+    assert [each.step for each in evaluator.evaluate_checkpoints(names, load=lambda _: linear())] == steps
+
+
+def test_files_with_the_same_step_are_warned_of(evaluator, tmp_path):
+    with pytest.warns(RuntimeWarning, match=r"'a_10_seed1.pt', 'a_20_seed1.pt' all have the step 1\..*step="):
+        evaluator.evaluate_checkpoints(saved(tmp_path, a_10_seed1=1, a_20_seed1=2))

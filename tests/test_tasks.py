@@ -254,7 +254,7 @@ def test_best_by_chooses_and_keeps_the_best_and_ties_go_to_the_higher_return(eva
     for step, bias in enumerate((0.5, 1.5, 1.0, 9, 2.5, 3)):
         evaluator.evaluate(linear(bias=bias), step)
     assert evaluator.run.best.step == load_run(tmp_path).best.step == 1
-    assert "Best so far: 100% (95%: 44% to 100%; success_rate, return 4.50; step 1)" in repr(evaluator)
+    assert "Best so far: 100% (95%: 44% to 100%; by success_rate; return 4.50; step 1)" in repr(evaluator)
     by_return = evaluator_for(Careful, linear(), **options)
     by_return.evaluate(step=6)
     by_return.run.snapshot(by_return.run.results[1]).load_into(restored := linear())

@@ -58,10 +58,6 @@ class OldWeights(Check):
 
     def on_result(self, evaluation: Evaluation, previous: Evaluation | None) -> Iterator[Finding]:
         count = sum(each.count or 0 for each, _ in running(evaluation) if each.source == "train_env")
-        if count and evaluation.is_checkpoint and evaluation.provenance["weights"] != "snapshot":
-            text = "The checkpoint has no normaliser statistics, so its weights were scored with train_env's of now. "
-            text += "Save evaluator.snapshot(), which holds both, or have load return those of that time too, as in "
-            yield Finding("newer-statistics", f"{text}{{'policy': weights, 'env.transform[0]': statistics}}.")
         if not count or not _follows_training(evaluation):
             return
         checksum, is_given = evaluation.weights_checksum, evaluation.provenance["weights"] != "policy"

@@ -131,6 +131,7 @@ class Scorer:
         has_cause |= key in declared or any(key.startswith(f"{task}/") for task in lost)
         if not has_cause and not any(key in all_metrics(each) for each in reversed(history.evaluations)):
             cure = "For a success rate pass success_key=, and for a key of info pass info_metrics=."
+            cure += " To go by the lowest, report its negative." * key.startswith("-")
             raise EvaluationError(
                 f"best_by={key!r} is not among the result's keys: {', '.join(map(repr, found))}. {cure}"
             )

@@ -140,7 +140,8 @@ class Server:
         """Records a failure, and gives the error for its future. A replay has no number to lose."""
         is_replay = isinstance(request, Replay)
         task = None if isinstance(request.snapshot, Exception) else request.tasks[0].task
-        text = f"The {request.noun} at step {request.step:,} failed: {request.naming(task)}{message_of(error)}"
+        where = "" if request.checkpoint else f" at step {request.step:,}"
+        text = f"The {request.noun}{where} failed: {request.naming(task)}{message_of(error)}"
         with self.journal.reporting("Recording a failure"):  # whatever happens, the future gets its error
             request.failed(error)
             if not is_replay:

@@ -21,11 +21,15 @@ _WORST = (-math.inf, -math.inf)
 
 
 class _Streak:
-    """How many results at the end of the curve brought no new best. Clicks and those up to ``floor`` add nothing."""
+    """How many results at the end of the curve brought no new best. Clicks and ids up to ``floor`` add nothing."""
 
     def __init__(self, key: str, floor: int) -> None:
         self._key, self._floor = key, floor
+        self.warm_up = -1  # the last step before learning starts
         self._version, self._seen, self._best, self._length = -1, 0, _WORST, 0
+
+    def forgive(self, floor: int) -> None:
+        self._floor, self._length = floor, 0
 
     def of(self, curve: Curve) -> int:
         if curve.version != self._version:
@@ -34,7 +38,7 @@ class _Streak:
             self._seen += 1
             if (ranked := rank(each, self._key)) > self._best:
                 self._best, self._length = ranked, 0
-            elif each.id > self._floor and each.provenance.get("request") != "click":
+            elif each.id > self._floor and each.step > self.warm_up and each.provenance.get("request") != "click":
                 self._length += 1
         return self._length
 
@@ -75,6 +79,11 @@ class Stopper:
     def pause(self) -> None:
         """The loop has ended, as far as a new cell or a new ``learn`` shows. Another one brings its own rule."""
         self._has_paused = True
+
+    def begin(self, warm_up: int) -> None:
+        """A ``learn`` begins, which no earlier press was meant for, and which updates nothing up to ``warm_up``."""
+        self.pause()
+        self.is_pressed, self._streak.warm_up = False, warm_up
 
     def rest(self) -> None:
         """Starts no more confirmations, until it is asked again."""
@@ -158,7 +167,9 @@ class Stopper:
             goes_on = stop is None or step != self._stopped_at
             if self._has_paused and goes_on:
                 self._has_paused, rule = False, StopRule()
-                self.is_pressed &= stop is None
+                if stop is not None:  # the user has chosen to go on
+                    self.is_pressed, self._stale, self._longest = False, 0, 0
+                    self._streak.forgive(self._journal.history.next_id - 1)
             given = rule.target if target is None else target, rule.patience if patience is None else patience
             self._rule = rule = rule if given == (rule.target, rule.patience) else StopRule(*given)
             reasons = self._reasons(target, patience)

@@ -8,6 +8,7 @@ import re
 import zipfile
 from collections.abc import Iterable
 from contextlib import suppress
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
@@ -15,12 +16,13 @@ import safetensors.torch
 import torch
 
 from rleval_nb.errors import EvaluationError, message_of
-from rleval_nb.run.files import SNAPSHOT_NAME
+from rleval_nb.run.files import DATABASE, SNAPSHOT_NAME, SNAPSHOTS
 from rleval_nb.snapshot import files
 from rleval_nb.snapshot.snapshot import Snapshot
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
+_NUMBER = re.compile(r"(?<![0-9A-Za-z])([0-9]+(?:\.[0-9]+)?)([kKM]|e[0-9]{1,2})(?![0-9A-Za-z])|([0-9]+)")
 _OWN_LOAD = "For any other format, pass load=, a function from the path to the weights."
 
 
@@ -28,6 +30,8 @@ def find(paths: Paths) -> list[Path]:
     """Each once. A file that is named in a list need not exist."""
     if isinstance(paths, str | os.PathLike):
         pattern = Path(paths).expanduser()
+        if (pattern / DATABASE).is_file():
+            raise ValueError(f"{pattern} is a stored run. For its snapshots, pass {pattern / SNAPSHOTS}.")
         pattern = Path(glob.escape(str(pattern)), "*") if pattern.is_dir() else pattern
         names = [pattern] if pattern.is_file() else sorted(map(Path, glob.glob(str(pattern), recursive=True)))
         names = [name for name in names if name.is_file()] or names  # a checkpoint may be a folder, for ``load``
@@ -45,14 +49,24 @@ def find(paths: Paths) -> list[Path]:
     return list({os.path.abspath(name): name for name in names}.values())
 
 
-def default_step(path: Path) -> int:
-    """The last number in the name. A snapshot whose name has none of the user's knows its own."""
-    stem = path.name if path.suffix[1:].isdecimal() else path.stem  # the 5 of ".h5" is no step
-    if (numbers := re.findall(r"[0-9]+", stem)) and not SNAPSHOT_NAME.fullmatch(path.name):
-        return int(numbers[-1])
+def _last_number(name: str) -> int | None:
+    """Such as "500k", "1.5M" and "1e5", or plain digits."""
+    if not (found := list(_NUMBER.finditer(name))):
+        return None
+    digits, unit, plain = found[-1].groups()
+    return int(plain) if plain else int(Decimal(digits + {"k": "e3", "K": "e3", "M": "e6"}.get(unit, unit)))
+
+
+def default_step(path: Path, folder: Path) -> int:
+    """The last number in the name. Failing that a snapshot's own step, or the last in its folders below ``folder``."""
+    stem = path.name if path.suffix[1:2].isdecimal() else path.stem  # ".h5" is no step
+    if not SNAPSHOT_NAME.fullmatch(path.name) and (step := _last_number(stem)) is not None:
+        return step
     with suppress(Exception):
         if (step := files.read_step(path)) is not None:
             return step
+    if (step := _last_number(os.path.relpath(path.parent, folder))) is not None:
+        return step
     raise EvaluationError("Its name has no number to take as the step. Pass step=, a function from the path to it.")
 
 
@@ -71,8 +85,12 @@ def _state_dict(source: Path | io.BytesIO) -> object:
 
 def default_load(path: Path) -> object:
     """Goes by what is in the file, whatever its name."""
+    if path.is_dir():
+        raise EvaluationError(f"It is a folder. Name the files in it, as in 'ckpt/*/policy.pt'. {_OWN_LOAD}")
     with path.open("rb") as file:
         head = file.read(9)
+    if head[:1] == pickle.PROTO and head[1:2] > b"\x02" and head[8:] != b"{":  # torch.save has only ever used 2
+        raise EvaluationError(f"It is a pickle, which is never unpickled here. Leave it out of paths. {_OWN_LOAD}")
     if head[8:] == b"{":
         return Snapshot.load(path) if files.is_snapshot(path) else safetensors.torch.load_file(path)
     if head.startswith(np.lib.format.MAGIC_PREFIX):

@@ -27,6 +27,10 @@ class EpisodeReader(Protocol):
     @abstractmethod
     def accepts(batch: object) -> bool: ...
 
+    def is_repeated(self, batch: Any, step: int) -> bool:
+        """Whether it is the last batch again, as from a tick inside a loop over epochs."""
+        return False
+
     def select(self, batch: Any) -> Any:
         """What ``returns`` is to get: the batch, or a dict whose tensors reach it once they are on the CPU."""
         return batch

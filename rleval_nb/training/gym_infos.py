@@ -109,7 +109,7 @@ class GymInfos(EpisodeReader):
     @staticmethod
     def accepts(batch: object) -> bool:
         is_list = isinstance(batch, list | tuple) and all(isinstance(each, Mapping | None) for each in batch)
-        return is_list or isinstance(batch, Mapping)
+        return is_list or (isinstance(batch, Mapping) and not isinstance(batch.get("next"), Mapping))
 
     def _of_record(self, episode: Mapping[str, Any], ended: np.ndarray | None) -> list[float]:
         returns = np.asarray(as_array(episode["r"]), float)

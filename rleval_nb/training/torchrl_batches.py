@@ -1,6 +1,7 @@
 """The finished episodes of TorchRL's batches, which begin and end anywhere in an episode."""
 
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -75,6 +76,7 @@ class TorchRLBatches(EpisodeReader):
         self.rewards = UNKNOWN
         self._keys: dict[str, list[Key]] = {}
         self._origins: dict[bool, Origin] = {}  # by whether their batches have ids
+        self._last: tuple[Callable[[], object], int] = (bool, 0)
         self._layout: tuple[bool, bool] | None = None
 
     @staticmethod
@@ -134,6 +136,10 @@ class TorchRLBatches(EpisodeReader):
     def _is_single_step(self, batch: TensorDictBase) -> bool:
         env = self.training and self.training.statistics.env
         return not batch.ndim or ("time" not in batch.names and batch.shape == getattr(env, "batch_size", None))
+
+    def is_repeated(self, batch: TensorDictBase, step: int) -> bool:
+        is_same, self._last = self._last[0]() is batch and self._last[1] == step, (weakref.ref(batch), step)
+        return is_same
 
     def select(self, batch: TensorDictBase) -> dict[Any, Any]:
         layout = entry(batch, _IDS) is not None, entry(batch, _MASK) is not None

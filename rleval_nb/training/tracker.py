@@ -32,6 +32,8 @@ def _flat(scalars: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 def _number(value: Any) -> float | torch.Tensor:
     """The mean, if it is several. A tensor that is not on the CPU stays where it is."""
+    if isinstance(value, list | tuple) and value and all(isinstance(each, torch.Tensor) for each in value):
+        value = torch.cat([each.detach().flatten() for each in value])
     if isinstance(value, torch.Tensor):
         single = value.detach() if value.numel() == 1 else value.detach().float().mean()
         return single if transfers.is_elsewhere(single) else float(single)
@@ -89,6 +91,11 @@ class Tracker:
     def _add(self, step: int, numbers: Mapping[str, Any]) -> None:
         self._journal.outbox.add(step, [(name, float(value)) for name, value in numbers.items()])
 
+    def _add_returns(self, step: int, given: Mapping[str, torch.Tensor]) -> None:
+        if returns := given[TRAINING_RETURN].flatten().tolist():
+            self._names.add(TRAINING_RETURN)
+            self._journal.outbox.add_many(step, TRAINING_RETURN, returns)
+
     def add_scalars(self, step: int, scalars: Any) -> None:
         if self._arriving:
             self._collect()
@@ -103,11 +110,16 @@ class Tracker:
         numbers = {}
         for name, value in _flat(scalars):
             try:
-                if value is not None:
+                if name == TRAINING_RETURN and not isinstance(value, int | float | None):
+                    episodes = torch.as_tensor(value, dtype=None if torch.is_tensor(value) else torch.float64)
+                    self._when_here({name: episodes.detach()}, partial(self._add_returns, step))
+                elif value is not None:
                     number = float(value) if isinstance(value, int | float) else _number(value)
                     numbers.update({name: number} if self._admit(name) else {})
             except Exception as error:
-                self._warn(f"scalars['{name}'] is left out of the training curves: {error}. Pass a number or a tensor.")
+                self._warn(
+                    f"scalars['{name}'] is left out of the training curves ({error}). Pass a number or a tensor."
+                )
         if numbers:
             self._when_here(numbers, partial(self._add, step))
 
@@ -128,6 +140,8 @@ class Tracker:
             kind = registry.kind_of(batch)
             same = (each for each in self._readers.values() if type(each) is kind)
             reader = self._readers[type(batch)] = next(same, None) or kind(self._sources.training, self._warn)
+        if reader.is_repeated(batch, step):
+            return None
         try:
             selected = reader.select(batch)
         except (RuntimeError, LookupError) as error:

@@ -124,7 +124,7 @@ def _normalizer_grid(
 
 def plotly_figure(history: History, name: str, task: str | None = None) -> go.Figure:
     if task is not None and task not in history.tasks:
-        raise ValueError(f"This run has no task {task!r}. It has: {', '.join(map(repr, history.tasks)) or 'no names'}.")
+        raise ValueError(f"This run has no task {task!r}. It has: {', '.join(map(repr, history.tasks)) or 'one env'}.")
     evaluations, final = history.scored, history.curve.final
     catalogue, scene, shown = Catalogue(), Scene.of(history), None if final and final.task == task else task
     catalogue.notice(evaluations)

@@ -131,7 +131,7 @@ class Catalogue:
         if has_training_return := TRAINING_RETURN in scene.training:
             returns[:0] = _training_return(scene, **({"yaxis": "y2"} if scene.is_other_scale else {}))
         if scene.is_other_scale:
-            right = {"overlaying": "y", "side": "right", "showgrid": False, "zeroline": False}
+            right = {"overlaying": "y", "side": "right", "showgrid": False, "zeroline": False, "tickmode": "auto"}
             main |= {"yaxis2": {**right, "tickfont": {"color": PINK}}, "margin": {"r": 48}}
         found = {"returns": figure("Return", returns, **main)}
         found["lengths"] = figure("Episode length", estimate("length", "mean", GREEN, "lengths"))

@@ -110,7 +110,7 @@ def _chosen(label: str, evaluation: Evaluation, key: str, detail: str) -> Tile:
     if key == "reward":
         return _score(label, evaluation, detail)
     tile = _measure(label, evaluation, key)
-    return tile._replace(details=[*tile.details, f"{key}, return {number(evaluation.mean)}", detail])
+    return tile._replace(details=[*tile.details, f"by {key}", f"return {number(evaluation.mean)}", detail])
 
 
 def _confirmed(history: History, task: str | None, key: str) -> Tile | None:

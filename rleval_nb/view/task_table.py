@@ -9,6 +9,7 @@ from rleval_nb.run.history import History
 from rleval_nb.view.words import interval_text, metric_text, number, where
 
 _RECENT_FAILURES = 256
+_MAX_CAUSE = 120  # characters
 
 Cell = tuple[str, str]  # a figure, and its interval or a remark
 
@@ -17,6 +18,7 @@ class TaskRow(NamedTuple):
     name: str
     cells: list[Cell]  # none, if it has no result
     bar: list[float] | None  # the interval's ends and the mean, as shares of the range of all tasks
+    failure: str = "No result at this step"
 
 
 class TaskTable(NamedTuple):
@@ -46,12 +48,15 @@ def task_table(history: History) -> TaskTable | None:
     keys += dict.fromkeys(name for each in final.parts for name in each.info)
     ends = {each.task: each.interval or (each.mean, each.mean) for each in final.parts}
     low, high = min(each[0] for each in ends.values()), max(each[1] for each in ends.values())
-    failed = (each.task for each in history.failures[-_RECENT_FAILURES:] if each.task and each.step == final.step)
-    rows = {name: TaskRow(name, [], None) for name in (final.task, *history.tasks, *failed)}
+    rows = {name: TaskRow(name, [], None) for name in (final.task, *history.tasks)}
+    for failure in history.failures[-_RECENT_FAILURES:]:
+        if failure.task is not None and failure.step == final.step:
+            cause = failure.message.partition(f"task '{failure.task}': ")[2].partition("\n")[0]
+            rows[failure.task] = TaskRow(failure.task, [], None, f"Failed: {cause[:_MAX_CAUSE]}")
     for each in final.parts:
         bar = [round((value - low) / (high - low), 3) if high > low else 0.5 for value in (*ends[each.task], each.mean)]
         cells = [_cell(each, "reward"), _gap(each, final), *(_cell(each, key) for key in keys)]
-        rows[str(each.task)] = TaskRow(str(each.task), cells, bar)
+        rows[str(each.task)] = TaskRow(str(each.task), cells, bar, "")
     headings = ["Task", "Return", "Gap to the headline", *("Success" if key == "success_rate" else key for key in keys)]
     return TaskTable(f"Tasks at {where(final)}, with 95% intervals", headings, list(rows.values()))
 
@@ -63,6 +68,6 @@ def as_lines(history: History) -> list[str]:
     def text(row: TaskRow) -> str:
         pairs = zip(table.headings[1:], row.cells, strict=False)
         found = [f"{heading[0].lower()}{heading[1:]} {a} ({b})" for heading, (a, b) in pairs if a != "–"]
-        return ", ".join(found) or "no result"
+        return ", ".join(found) or row.failure
 
     return [f"{table.caption}:", *(f"  {row.name}: {text(row)}" for row in table.rows)]

@@ -11,7 +11,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor, VecNormalize
 
 from rleval_nb import Task
-from tests.helpers import Countdown, generator_states
+from tests.helpers import Countdown, codes, generator_states
 from tests.sb3.helpers import OFF_POLICY, ON_POLICY, SMALL, Masked, Reach, cartpole, pendulum, predicted
 from tests.training.test_returns import Counting, label, paid
 
@@ -165,3 +165,24 @@ def test_the_zips_of_checkpointcallback_are_scored(evaluator_for, tmp_path):
     results = evaluator_for(pendulum, model, num_trajectories=2, num_envs=1).evaluate_checkpoints(f"{tmp_path}/*.zip")
     expected = [predicted(PPO.load(tmp_path / f"rl_model_{step}_steps.zip"), pendulum(), range(2)) for step in (40, 80)]
     assert [each.returns.tolist() for each in results] == expected and expected[0] != expected[1]
+
+
+def test_patience_spares_the_warm_up_and_starts_afresh_with_the_next_learn(evaluator_for):
+    model = DQN("MlpPolicy", cartpole(), learning_rate=0, **OFF_POLICY, **SMALL)
+    evaluator = evaluator_for(cartpole, model, every=5, num_trajectories=1)
+    for stop in (31, 41):  # after the evaluations at 25 and 30, and then at 35 and 40
+        model.learn(999, callback=[evaluator.callback(patience=2), Waiting(evaluator)], reset_num_timesteps=False)
+        assert model.num_timesteps == stop
+
+
+def test_a_checkpoint_that_is_loaded_with_its_own_statistics_has_no_warning(evaluator_for, tmp_path):
+    model = PPO("MlpPolicy", VecNormalize(make_vec_env(pendulum)), **ON_POLICY, **SMALL)
+    model.learn(96, callback=CheckpointCallback(60, str(tmp_path), save_vecnormalize=True))
+    evaluator = evaluator_for(pendulum, model, num_trajectories=1)
+
+    def load(path):
+        return PPO.load(path, VecNormalize.load(next(tmp_path.glob("*.pkl")), make_vec_env(pendulum)))
+
+    results = [evaluator.evaluate_checkpoints(tmp_path / "*.zip", each)[0] for each in (load, PPO.load, None)]
+    assert [codes(each.warnings) for each in results] == [[], ["newer-statistics"], ["newer-statistics"]]
+    assert [round(each.normalizers[0].count) for each in results] == [61, 97, 97]

@@ -35,7 +35,9 @@ def test_numbers_tensors_and_a_loss_modules_output(evaluator_for, tmp_path):
         torch.ones(2, requires_grad=True),
     )
     held = weakref.ref(hidden := weight * 3)
-    evaluator.tick(0, scalars={"loss": (hidden * hidden).sum(), "lr": np.float32(0.5), "on": True, "none": None})
+    evaluator.tick(
+        0, scalars={"loss": (hidden * hidden).sum(), "lr": np.float32(0.5), "on": [weight, weight], "none": None}
+    )
     del hidden
     evaluator.tick(2**60, scalars=TensorDict({"error": torch.arange(4), "loss": {"actor": torch.tensor(torch.inf)}}))
     assert held() is None and evaluator.wait() is None and [each.step for each in evaluator.run.results] == [2**60]

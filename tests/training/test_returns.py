@@ -318,3 +318,12 @@ def test_other_loops_with_autoreset_disabled(evaluator_of, how):
         if ended.any():
             envs.reset(options={"reset_mask": ended} if how == "a list of infos" else None)
     assert sorted(returns(evaluator)) == paid(sims)
+
+
+def test_the_same_batch_at_the_same_step_counts_once(evaluator_of, collector_of):
+    evaluator = evaluator_of()
+    for step, batch in enumerate(collector_of(GymWrapper(sim := Counting()), 7)):
+        for _ in range(3):
+            evaluator.tick(step, batch)
+    evaluator.tick(99, scalars={"return": [0.1, 2]})
+    assert returns(evaluator) == [*sim.paid, 0.1, 2]

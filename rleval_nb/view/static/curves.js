@@ -22,7 +22,7 @@ export function curvesView(store, plots, onChoose) {
   function update() {
     const { progress: running } = store.status;
     const progress = running && (store.task == null ? running.taskOf[0] === 0 : running.task === store.task) ? running : null;
-    const figures = namesIn(store, "main", "curves").map((name) => {
+    const figures = namesIn(store, "main", (store.rows.length || progress?.done) && "curves").map((name) => {
       const isLive = store.figures[name].traces.some((trace) => trace.bind.kind === "live");
       const version = [isLive && progress?.done ? [progress.step, progress.done] : null, trainingVersion(store, name)];
       return plots.element(name, { size: name === "returns" ? "rl-main" : "", onClick, context: { progress }, version });
@@ -44,7 +44,8 @@ export function scalarsView(store, plots, heading) {
     const { allScalars } = store.ui;
     element.hidden = !names.length;
     const shown = allScalars ? names : names.slice(0, FIRST_SCALARS);
-    arrange(grid, shown.map((name) => plots.element(name, { size: "rl-short", version: trainingVersion(store, name) })));
+    const latest = (name) => store.training.get(store.figures[name].title)?.lines.at(-1).at(-1)?.[1];
+    arrange(grid, shown.map((name) => plots.element(name, { size: "rl-short", context: { latest: latest(name) }, version: trainingVersion(store, name) })));
     const toggle = () => h("button", { "data-key": "scalars", onclick: () => store.choose({ allScalars: !allScalars }) }, allScalars ? "Show fewer" : `Show all ${names.length}`);
     refill(more, [names.length, allScalars], () => names.length > FIRST_SCALARS && toggle());
   }

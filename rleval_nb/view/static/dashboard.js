@@ -157,8 +157,9 @@ export function mountDashboard(parent, store, commands, Plotly) {
   let frame = null;
   function update() {
     frame = null;
-    const hasData = store.rowsOf(null).places.curve.length > 0 || store.training.size > 0 || store.status.progress?.returns.length > 0;
-    [empty.hidden, body.hidden] = [hasData, !hasData];
+    const hasScores = store.rowsOf(null).places.curve.length > 0 || store.status.progress?.returns.length > 0;
+    const hasData = hasScores || store.training.size > 0;
+    [empty.hidden, body.hidden] = [hasScores, !hasData];
     refill(hint, store.status.canEvaluate, () =>
       store.status.canEvaluate
         ? ["Press the button above, even while a cell is training. Or pass ", h("code", {}, "every="), " and call ", h("code", {}, "evaluator.tick(step)"), " in your loop."]

@@ -28,6 +28,11 @@ export function formatNumber(value) {
   return value.toLocaleString("en-US", Math.abs(value) >= 1e4 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 5 });
 }
 
+// Long names tend to differ at their ends.
+export function shorten(text, length) {
+  return text.length <= length ? text : `${text.slice(0, Math.floor(length / 4))}…${text.slice(Math.floor(length / 4) + 1 - length)}`;
+}
+
 export function gunzip(bytes) {
   return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip")));
 }

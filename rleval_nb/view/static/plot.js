@@ -1,6 +1,6 @@
 // One figure on the page. It draws only while it can be seen, and keeps its zoom.
 import { bindTraces } from "./bind.js";
-import { h } from "./dom.js";
+import { formatNumber, h, shorten } from "./dom.js";
 
 const PLOT_CONFIG = {
   displaylogo: false,
@@ -44,6 +44,12 @@ function wholeTicks(traces) {
   return steps.length && span < 6 ? { tickvals: steps, tickformat: ",d" } : {};
 }
 
+// plotly gives a constant one unit on either side, where a learning rate looks like zero.
+function aroundConstant(traces) {
+  const [value, ...others] = new Set(traces.flatMap((trace) => trace.y).filter((y) => y != null));
+  return value && !others.length ? { range: [Math.min(0, 2 * value), Math.max(0, 2 * value)] } : {};
+}
+
 export class Plot {
   // `zoom` outlives the plot, so that a view that is drawn again looks the same.
   constructor(Plotly, { name, size = "", zoom = {}, onClick }) {
@@ -58,7 +64,9 @@ export class Plot {
   // `version` says whether anything that the figure shows has changed.
   show(figure, store, context, version) {
     Object.assign(this, { figure, store, context, version });
-    this.caption.textContent = figure.title;
+    this.caption.title = figure.title;
+    const latest = context.latest != null && h("span", { class: "rl-muted" }, formatNumber(context.latest));
+    this.caption.replaceChildren(latest ? shorten(figure.title, 22) : figure.title, latest || "");
     queueMicrotask(() => this.draw()); // once the whole view is laid out, and the widths are final
   }
 
@@ -70,10 +78,11 @@ export class Plot {
     const isFirst = !this.drawn;
     this.drawn = key;
     const traces = bindTraces(figure, this.store, { ...this.context, range: this.zoom.xaxis });
-    const layout = themed(figure.layout, area, this.zoom);
+    const layout = themed({ ...figure.layout, ...this.context.layout }, area, this.zoom);
+    if (figure.section === "training" && !this.zoom.yaxis) Object.assign(layout.yaxis, aroundConstant(traces));
     if (figure.section === "episodes") layout.yaxis.dtick = Math.ceil(traces[0].x.length / 8);
     else if (!this.zoom.xaxis) Object.assign(layout.xaxis, wholeTicks(traces));
-    if (!layout.xaxis.tickvals && area.clientWidth < 260) layout.xaxis.nticks = 3;
+    if (!layout.xaxis.tickvals && area.clientWidth < 260) layout.xaxis.nticks = figure.section === "training" ? 4 : 3;
     if (figure.target && figure.target.task === this.store.task) layout.shapes = [structuredClone(figure.target.shape)];
     if (this.context.shapes) layout.shapes = [...(layout.shapes ?? []), ...this.context.shapes];
     this.Plotly.react(area, traces, layout, PLOT_CONFIG);

@@ -1,5 +1,5 @@
 // The tasks side by side, and the switch that shows one of them in every view.
-import { h, refill } from "./dom.js";
+import { h, refill, shorten } from "./dom.js";
 import { arrange } from "./plot.js";
 
 function showTask(store, task) {
@@ -14,7 +14,7 @@ export function taskSwitch(store) {
   function update() {
     const names = [store.run.headline, ...store.run.tasks.map(([name]) => name)];
     element.hidden = names.length < 2;
-    refill(select, names, () => names.map((name, index) => h("option", { value: name ?? "" }, index ? name : `${name ?? "the env"} (headline)`)));
+    refill(select, names, () => names.map((name, index) => h("option", { value: name ?? "" }, shorten(name ?? "the env", 40), !index && " (headline)")));
     select.value = store.taskName ?? "";
   }
 
@@ -26,14 +26,21 @@ function bar([low, high, mean]) {
   return h("div", { class: "rl-bar", "aria-hidden": "true" }, h("span", { style }), h("i", { style: `left: ${100 * mean}%` }));
 }
 
+// The table is the legend of the figure beside it.
+function swatch(store, task) {
+  const line = store.figures.tasks?.traces.find(({ bind }) => bind.task === task && bind.kind === "line")?.line;
+  const style = { dash: "dashed", dot: "dotted" }[line?.dash] ?? "solid";
+  return h("i", { style: `border-top: 3px ${style} ${line?.color ?? "transparent"}` });
+}
+
 function table(store, [, headings, rows]) {
   const known = [store.run.headline, ...store.run.tasks.map(([name]) => name)];
-  const line = ([name, cells, range], index) => {
+  const line = ([name, cells, range, failure], index) => {
     const isChosen = name === store.taskName;
     const label = known.includes(name) ? h("button", { class: "rl-link", "data-key": `task${index}`, "aria-pressed": String(isChosen) }, name) : name;
     const figures = cells.map(([value, detail]) => h("td", {}, h("b", {}, value), h("small", {}, detail)));
-    const rest = range ? [h("td", {}, bar(range)), ...figures] : h("td", { colspan: headings.length, class: "rl-text rl-muted" }, "No result at this step");
-    return h("tr", { class: isChosen && "rl-chosen", onclick: () => known.includes(name) && showTask(store, name) }, h("td", { class: "rl-text" }, label), rest);
+    const rest = range ? [h("td", {}, bar(range)), ...figures] : h("td", { colspan: headings.length, class: "rl-text rl-failed" }, failure);
+    return h("tr", { class: isChosen && "rl-chosen", onclick: () => known.includes(name) && showTask(store, name) }, h("td", { class: "rl-text" }, h("span", { class: "rl-name" }, swatch(store, name), label)), rest);
   };
   const [first, ...others] = headings;
   const head = h("tr", {}, h("th", { class: "rl-text", colspan: 2 }, first), others.map((text) => h("th", {}, text)));
@@ -49,9 +56,11 @@ export function tasksView(store, plots) {
     const { taskTable } = store.run;
     element.hidden = !taskTable || taskTable[2].length < 2;
     if (element.hidden) return;
-    caption.textContent = taskTable[0];
-    refill(scroll, [taskTable, store.taskName], () => table(store, taskTable));
-    arrange(element, [figure, store.figures.tasks && plots.element("tasks")].filter(Boolean));
+    const [title, headings, rows] = taskTable;
+    caption.textContent = title;
+    element.classList.toggle("rl-many", rows.length > 5 || headings.length > 5 || rows.some(([name]) => name.length > 18));
+    refill(scroll, [taskTable, store.taskName, store.figures.tasks?.traces.length], () => table(store, taskTable));
+    arrange(element, [figure, store.figures.tasks && plots.element("tasks", { context: { layout: { showlegend: false } } })].filter(Boolean));
   }
 
   return { element, update };
