@@ -1,5 +1,6 @@
 """What training's own curves cost: in a tick, in memory, in the dashboard's updates and when a run is opened."""
 
+import shutil
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator
@@ -53,22 +54,22 @@ def _calls() -> Iterator[Figure]:
 def _million() -> Iterator[Figure]:
     memory = psutil.Process().memory_info
     make = partial(Evaluator, "Pendulum-v1", nn.Linear(3, 1), every=_MILLION // 10)
-    with tempfile.TemporaryDirectory() as folder, make(run_dir=folder) as evaluator:
+    with tempfile.TemporaryDirectory() as other, make(run_dir=(folder := Path(other, "live"))) as evaluator:
         sizes: list[int] = []
         evaluator.evaluate(step=0)
         evaluator.dashboard().observe(lambda change: sizes.append(len(change["new"].encode())), "_update")
-        resident = [memory().rss]
+        idle, peaks = memory().rss, [0, 0]
         for step in range(2 * _MILLION):
             _tick(evaluator, step)
-            if (step + 1) % _MILLION == 0:
-                evaluator.wait()
-                resident.append(memory().rss)
+            if step % 5_000 == 0:
+                peaks[step // _MILLION] = max(peaks[step // _MILLION], memory().rss - idle)
             if step + 1 == _MILLION:
-                opening = statistics.median(seconds(lambda: load_run(folder).results) for _ in range(3))
-                stored = Path(folder, "run.sqlite").stat().st_size
-                resident[-1:] = resident[-1], memory().rss
-    yield Figure("A million ticks of five numbers: memory (MB)", (resident[1] - resident[0]) / 1e6)
-    yield Figure("A second million: memory (MB)", (resident[3] - resident[2]) / 1e6)
+                evaluator.wait()
+                stored = Path(shutil.copytree(folder, copy := Path(other, "run")), "run.sqlite").stat().st_size
+        evaluator.wait()
+        opening = statistics.median(seconds(lambda: load_run(copy).results) for _ in range(3))
+    yield Figure("A million ticks of five numbers: peak memory over an idle evaluator (MB)", peaks[0] / 1e6)
+    yield Figure("The same in a second million (MB)", peaks[1] / 1e6)
     yield Figure("A million ticks: the database (MB)", stored / 1e6)
     yield Figure("A million ticks: the largest dashboard update (KB)", max(sizes) / 1e3, "<= 10")
     yield Figure("A million ticks: load_run (s)", opening, "<= 3")

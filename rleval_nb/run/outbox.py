@@ -20,6 +20,7 @@ _SHOW_SECONDS = 0.25
 STORE_SECONDS = (2.0, 60.0)
 _MAX_UNSTORED = 2**20  # bytes
 _PATIENCE_SECONDS = 30.0
+_BACKLOG, _YIELD_PERIOD = 2_000, 64  # ticks
 
 _POINT = np.dtype([("step", "<i8"), ("value", "<f8")])
 _pack = struct.Struct("<qd").pack  # in one piece, so that an interrupt cannot part a step from its value
@@ -36,6 +37,7 @@ class Outbox:
         self._open, self._unstored = _Points(bytearray), _Points(bytearray)
         self._closed: deque[_Points | StoredEvent] = deque()
         self._lock, self._moving = threading.RLock(), threading.RLock()
+        self._adds = 0  # since the points were last taken
         self._born = self._stored_at = time.monotonic()
         self._throttle = Throttle(self._work, _SHOW_SECONDS, "rleval-outbox")
 
@@ -44,8 +46,10 @@ class Outbox:
             buffers = self._open
             for name, value in points:
                 buffers[name] += _pack(step, value)
-            self._holding = self._journal()
+            self._holding, self._adds = self._journal(), self._adds + 1
         self._throttle.wake()
+        if self._adds % _YIELD_PERIOD == 0 and self._adds > _BACKLOG:
+            time.sleep(0)  # or the other thread would wait 5 ms for the GIL after each of its calls, and fall behind
 
     def add_many(self, step: int, name: str, values: Sequence[float]) -> None:
         points = np.empty(len(values), _POINT)
@@ -65,7 +69,7 @@ class Outbox:
     def _close(self) -> None:
         with self._lock:
             if self._open:
-                closed, self._open = self._open, _Points(bytearray)
+                closed, self._open, self._adds = self._open, _Points(bytearray), 0
                 self._closed.append(closed)
 
     def _stretches(self, points: _Points) -> list[Training]:

@@ -33,6 +33,12 @@ export function shorten(text, length) {
   return text.length <= length ? text : `${text.slice(0, Math.floor(length / 4))}…${text.slice(Math.floor(length / 4) + 1 - length)}`;
 }
 
+// The same, as far as the room demands.
+export function clipped(text, kept) {
+  const [head, tail] = [[...text].slice(0, -kept).join(""), [...text].slice(-kept).join("")];
+  return h("span", { class: "rl-clipped", title: text }, head && h("span", {}, head), h("span", {}, tail));
+}
+
 export function gunzip(bytes) {
   return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip")));
 }

@@ -1,6 +1,6 @@
 // One figure on the page. It draws only while it can be seen, and keeps its zoom.
 import { bindTraces } from "./bind.js";
-import { formatNumber, h, shorten } from "./dom.js";
+import { clipped, formatNumber, h, refill } from "./dom.js";
 
 const PLOT_CONFIG = {
   displaylogo: false,
@@ -64,9 +64,9 @@ export class Plot {
   // `version` says whether anything that the figure shows has changed.
   show(figure, store, context, version) {
     Object.assign(this, { figure, store, context, version });
-    this.caption.title = figure.title;
-    const latest = context.latest != null && h("span", { class: "rl-muted" }, formatNumber(context.latest));
-    this.caption.replaceChildren(latest ? shorten(figure.title, 22) : figure.title, latest || "");
+    const { latest } = context;
+    const value = latest && Math.abs(latest) < 1e-3 ? latest.toExponential(2) : formatNumber(latest);
+    refill(this.caption, [figure.title, latest], () => (latest == null ? figure.title : [clipped(figure.title, 14), h("span", { class: "rl-muted" }, value)]));
     queueMicrotask(() => this.draw()); // once the whole view is laid out, and the widths are final
   }
 

@@ -1,5 +1,5 @@
 // The tasks side by side, and the switch that shows one of them in every view.
-import { h, refill, shorten } from "./dom.js";
+import { clipped, h, refill, shorten } from "./dom.js";
 import { arrange } from "./plot.js";
 
 function showTask(store, task) {
@@ -14,7 +14,7 @@ export function taskSwitch(store) {
   function update() {
     const names = [store.run.headline, ...store.run.tasks.map(([name]) => name)];
     element.hidden = names.length < 2;
-    refill(select, names, () => names.map((name, index) => h("option", { value: name ?? "" }, shorten(name ?? "the env", 40), !index && " (headline)")));
+    refill(select, names, () => names.map((name, index) => h("option", { value: name ?? "" }, shorten(name ?? "the env", 36), !index && " (headline)")));
     select.value = store.taskName ?? "";
   }
 
@@ -37,7 +37,7 @@ function table(store, [, headings, rows]) {
   const known = [store.run.headline, ...store.run.tasks.map(([name]) => name)];
   const line = ([name, cells, range, failure], index) => {
     const isChosen = name === store.taskName;
-    const label = known.includes(name) ? h("button", { class: "rl-link", "data-key": `task${index}`, "aria-pressed": String(isChosen) }, name) : name;
+    const label = known.includes(name) ? h("button", { class: "rl-link", "data-key": `task${index}`, "aria-pressed": String(isChosen) }, clipped(name, 20)) : clipped(name, 20);
     const figures = cells.map(([value, detail]) => h("td", {}, h("b", {}, value), h("small", {}, detail)));
     const rest = range ? [h("td", {}, bar(range)), ...figures] : h("td", { colspan: headings.length, class: "rl-text rl-failed" }, failure);
     return h("tr", { class: isChosen && "rl-chosen", onclick: () => known.includes(name) && showTask(store, name) }, h("td", { class: "rl-text" }, h("span", { class: "rl-name" }, swatch(store, name), label)), rest);
@@ -59,6 +59,7 @@ export function tasksView(store, plots) {
     const [title, headings, rows] = taskTable;
     caption.textContent = title;
     element.classList.toggle("rl-many", rows.length > 5 || headings.length > 5 || rows.some(([name]) => name.length > 18));
+    element.style.setProperty("--rl-name", `${Math.min(50, Math.max(...rows.map(([name]) => name.length))) + 7}ch`);
     refill(scroll, [taskTable, store.taskName, store.figures.tasks?.traces.length], () => table(store, taskTable));
     arrange(element, [figure, store.figures.tasks && plots.element("tasks", { context: { layout: { showlegend: false } } })].filter(Boolean));
   }
