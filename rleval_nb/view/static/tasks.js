@@ -50,7 +50,7 @@ function table(store, [, headings, rows]) {
 export function tasksView(store, plots) {
   const [caption, scroll] = [h("figcaption"), h("div", { class: "rl-scroll" })];
   const figure = h("figure", { class: "rl-figure" }, caption, scroll);
-  const element = h("div", { class: "rl-grid rl-tasks" });
+  const element = h("div", { class: "rl-tasks" });
 
   function update() {
     const { taskTable } = store.run;

@@ -38,6 +38,10 @@ def data_of(scope, name):
     return plot(scope, name).evaluate("plot => plot.data.map(each => [each.name, each.x, each.y])")
 
 
+def shows_all_columns(scope):
+    return scope.locator(".rl-tasks .rl-scroll").evaluate("box => box.scrollWidth <= box.clientWidth")
+
+
 def test_a_whole_run_is_followed_and_stopped_during_a_busy_cell(notebook, open_report):
     need("av")
     book = notebook(SET_UP, TRAIN, viewport={"width": 1280, "height": 2200})
@@ -56,6 +60,7 @@ def test_a_whole_run_is_followed_and_stopped_during_a_busy_cell(notebook, open_r
     rows = dashboard.locator(".rl-tasks tbody tr")
     expect(rows).to_contain_text(["nominal14.7", "<b>heavy7.33", "unseen levels11.0"])
     expect(rows.nth(1)).to_contain_text("-7.33")
+    assert shows_all_columns(dashboard)
     screenshot(dashboard, "tasks-light")
 
     rows.nth(1).click()
@@ -83,6 +88,7 @@ def test_a_whole_run_is_followed_and_stopped_during_a_busy_cell(notebook, open_r
     book.use_theme("dark")
     book.page.set_viewport_size({"width": 860, "height": 2200})
     book.page.wait_for_function("plot => plot._fullLayout.width < 800", arg=plot(dashboard, "tasks").element_handle())
+    assert shows_all_columns(dashboard)
     screenshot(dashboard, "tasks-dark")
 
     run = load_run(book.folder / "run")
