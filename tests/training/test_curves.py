@@ -200,3 +200,13 @@ def test_tick_never_waits_for_cuda(evaluator_for):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert rows(evaluator.run) == [(1, "return", 2), (1, "loss", 1), (2, "return", 2), (2, "loss", 2)]
+
+
+@pytest.mark.parametrize("scalars", [None, {"loss": 1.0}])
+def test_a_tick_at_step_zero_evaluates_nothing(evaluator_for, scalars):
+    evaluator = evaluator_for(Countdown, linear(), every=10, num_trajectories=2)
+    for step in (0, 10, 0):  # the last is a loop that starts again
+        evaluator.tick(step, scalars=scalars)
+        evaluator.wait()
+    assert [result.step for result in evaluator.run.results] == [10]
+    assert evaluator.evaluate().step == 0
