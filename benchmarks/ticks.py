@@ -54,7 +54,11 @@ def _calls() -> Iterator[Figure]:
 def _million() -> Iterator[Figure]:
     memory = psutil.Process().memory_info
     make = partial(Evaluator, "Pendulum-v1", nn.Linear(3, 1), every=_MILLION // 10)
-    with tempfile.TemporaryDirectory() as other, make(run_dir=(folder := Path(other, "live"))) as evaluator:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        tempfile.TemporaryDirectory() as first_million,
+        make(run_dir=folder) as evaluator,
+    ):
         sizes: list[int] = []
         evaluator.evaluate(step=0)
         evaluator.dashboard().observe(lambda change: sizes.append(len(change["new"].encode())), "_update")
@@ -65,9 +69,11 @@ def _million() -> Iterator[Figure]:
                 peaks[step // _MILLION] = max(peaks[step // _MILLION], memory().rss - idle)
             if step + 1 == _MILLION:
                 evaluator.wait()
-                stored = Path(shutil.copytree(folder, copy := Path(other, "run")), "run.sqlite").stat().st_size
+                # It is opened later, so that this does not count towards the memory.
+                shutil.copytree(folder, first_million, dirs_exist_ok=True)
         evaluator.wait()
-        opening = statistics.median(seconds(lambda: load_run(copy).results) for _ in range(3))
+        stored = Path(first_million, "run.sqlite").stat().st_size
+        opening = statistics.median(seconds(lambda: load_run(first_million).results) for _ in range(3))
     yield Figure("A million ticks of five numbers: peak memory over an idle evaluator (MB)", peaks[0] / 1e6)
     yield Figure("The same in a second million (MB)", peaks[1] / 1e6)
     yield Figure("A million ticks: the database (MB)", stored / 1e6)
