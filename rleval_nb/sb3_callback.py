@@ -59,19 +59,24 @@ class _Scalars(KVWriter):
         self.close()  # one may be left from a learn() that raised
         logger.output_formats = [*logger.output_formats, self]
 
-    def write(self, key_values: dict[str, Any], key_excluded: object = None, step: int = 0) -> None:
+    def _note(self, key_values: dict[str, Any]) -> None:
         updates, self._updates = self._updates, key_values.get("train/n_updates", self._updates)
         for name, value in key_values.items():
             is_new = value is not self._seen.get(name) or (updates != self._updates and name.startswith("train/"))
             if is_new and isinstance(value, numbers.Real) and not name.startswith(_BOOKKEEPING):
                 self.new[name] = self._seen[name] = value
 
+    def write(self, key_values: dict[str, Any], key_excluded: object = None, step: int = 0) -> None:
+        """The logger forgets what it dumps, so the same number after that is a new one."""
+        self._note(key_values)
+        self._seen = {name: value for name, value in self._seen.items() if name not in key_values}
+
     def take(self) -> dict[str, Any] | None:
         new, self.new = self.new, {}
         return new or None
 
     def look(self) -> None:
-        self.write(self._logger.name_to_value)
+        self._note(self._logger.name_to_value)
 
     def close(self) -> None:
         others = (e for e in self._logger.output_formats if not (isinstance(e, _Scalars) and e.owner == self.owner))

@@ -31,7 +31,7 @@ class EpisodeReader(Protocol):
         """Whether it is the last batch again, as from a tick inside a loop over epochs."""
         return False
 
-    def select(self, batch: Any) -> Any:
+    def select(self, batch: Any, step: int) -> Any:
         """What ``returns`` is to get: the batch, or a dict whose tensors reach it once they are on the CPU."""
         return batch
 

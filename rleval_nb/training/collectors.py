@@ -1,7 +1,7 @@
 """What a collector's settings mean for the flags and the ids of its batches."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torchrl.collectors import BaseCollector, Collector, MultiAsyncCollector, MultiSyncCollector
@@ -22,6 +22,14 @@ def find_collector(frames: int, besides: object = None) -> Any:
     return found[0] if len(found) == 1 else None
 
 
+class Count(NamedTuple):
+    """What a collector's count of frames says at a tick."""
+
+    is_ahead: bool  # it has collected more than this batch since the last
+    has_moved: bool
+    may_be_first: bool  # of several that were all collected beforehand
+
+
 class Origin:
     """Where a series of batches comes from: a collector, or None if that is unknown."""
 
@@ -32,6 +40,7 @@ class Origin:
         goes_on = not self._settings.get("reset_at_each_iter")
         self.trajectories, self.lanes = Trajectories(patience, warn, marks_cuts, goes_on), Lanes(warn, marks_cuts)
         self._collected = 0
+        self._took_for_first = False
         self._counts = collector is not None and not self._settings.get("trajs_per_batch")
 
     def _is_whole_batch(self, frames: int) -> bool:
@@ -44,10 +53,19 @@ class Origin:
             self._counts = False
         return has_stopped
 
-    def count(self, frames: int) -> tuple[bool, bool]:
-        """Whether it has collected more than this batch since the last, and whether there was no last."""
-        before, self._collected = self._collected, self._settings.get("_frames", 0)
-        return self._is_whole_batch(frames) and self._collected > before + frames, not before
+    def count(self, frames: int, step: int) -> Count:
+        before, self._collected = self._collected, (collected := self._settings.get("_frames", 0))
+        if not (self._is_whole_batch(frames) and collected > before + frames):
+            return Count(False, collected > before, False)
+        # A step that counts the frames or the batches so far shows that a warm-up was passed over.
+        own_counts = {collected, collected - frames, collected // frames, collected // frames - 1} - {1, frames}
+        return Count(True, True, not before and step not in own_counts)
+
+    def has_gap(self, count: Count, lowest_id: int) -> bool:
+        """Whether the running episodes have frames that tick never saw."""
+        was_wrong = self._took_for_first and count.has_moved
+        self._took_for_first = count.may_be_first and lowest_id == 0
+        return was_wrong or (count.is_ahead and not self._took_for_first)
 
     def period(self, shape: tuple[int, ...]) -> int:
         """A number of steps that each env's part of a batch is a multiple of, even if that has been flattened."""

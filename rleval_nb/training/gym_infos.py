@@ -102,6 +102,7 @@ class GymInfos(EpisodeReader):
         route = training.reward_route() if training else None
         self.rewards = (route and route.recorded) or UNKNOWN
         self._unseen = 0
+        self._step, self._last = -1, list[Mapping[str, Any]]()  # the last records
         recorders = instances_of(RecordEpisodeStatistics) if route is None or route.recorded else []
         forgetful = (each for each in recorders if vars(each).get("_autoreset_mode") is AutoresetMode.DISABLED)
         self._forgotten = [_Forgotten(each) for each in forgetful]
@@ -110,6 +111,12 @@ class GymInfos(EpisodeReader):
     def accepts(batch: object) -> bool:
         is_list = isinstance(batch, list | tuple) and all(isinstance(each, Mapping | None) for each in batch)
         return is_list or (isinstance(batch, Mapping) and not isinstance(batch.get("next"), Mapping))
+
+    def is_repeated(self, batch: Any, step: int) -> bool:
+        """By its records, since an env may hand out one dict again and again."""
+        if step != self._step:
+            self._step, self._last = step, []
+        return bool(self._last) and [id(each) for each, _ in _records(batch)] == list(map(id, self._last))
 
     def _of_record(self, episode: Mapping[str, Any], ended: np.ndarray | None) -> list[float]:
         returns = np.asarray(as_array(episode["r"]), float)
@@ -122,6 +129,7 @@ class GymInfos(EpisodeReader):
 
     def returns(self, selected: Any) -> Sequence[float]:
         if records := list(_records(selected)):
+            self._last = [each for each, _ in records]
             is_by_env = isinstance(selected, Sequence) and all(ended is None for _, ended in records)
             if is_by_env and any(e.owns(*r) for e in self._forgotten for r in _records(_as_vector(selected))):
                 records = list(_records(_as_vector(selected)))

@@ -18,7 +18,7 @@ from rleval_nb.envs.reward_routes import OWN, UNKNOWN, Route, after_collector, r
 from rleval_nb.records import Key, key_parts
 from rleval_nb.snapshot.training import Training
 from rleval_nb.training.base import EpisodeReader
-from rleval_nb.training.collectors import Origin, find_collector
+from rleval_nb.training.collectors import Count, Origin, find_collector
 from rleval_nb.training.trajectories import Frames
 
 _IDS, _MASK = ("collector", "traj_ids"), ("collector", "mask")
@@ -64,8 +64,7 @@ class _About(NamedTuple):
     keys: dict[str, list[Key]]  # by their role
     origin: Origin
     shape: tuple[int, ...]  # with time last
-    is_ahead: bool
-    is_first: bool
+    progress: Count
 
 
 class TorchRLBatches(EpisodeReader):
@@ -141,7 +140,7 @@ class TorchRLBatches(EpisodeReader):
         is_same, self._last = self._last[0]() is batch and self._last[1] == step, (weakref.ref(batch), step)
         return is_same
 
-    def select(self, batch: TensorDictBase) -> dict[Any, Any]:
+    def select(self, batch: TensorDictBase, step: int) -> dict[Any, Any]:
         layout = entry(batch, _IDS) is not None, entry(batch, _MASK) is not None
         origin = self._origin(batch, layout[0])
         if layout != self._layout:
@@ -151,10 +150,10 @@ class TorchRLBatches(EpisodeReader):
             self._keys = self._plan(batch, origin.collector)
             selected = {key: entry(batch, key) for keys in self._keys.values() for key in keys}
         shape = (*batch.shape, 1) if (not layout[0] or not batch.ndim) and self._is_single_step(batch) else batch.shape
-        return selected | {None: _About(self._keys, origin, shape, *origin.count(math.prod(shape)))}
+        return selected | {None: _About(self._keys, origin, shape, origin.count(math.prod(shape), step))}
 
     def returns(self, selected: dict[Any, Any]) -> Sequence[float]:
-        keys, origin, shape, is_ahead, is_first = selected[None]
+        keys, origin, shape, count = selected[None]
         if not (size := math.prod(shape)):
             return ()
         found = {name: [as_array(selected[key]).reshape(size, -1) for key in each] for name, each in keys.items()}
@@ -176,5 +175,5 @@ class TorchRLBatches(EpisodeReader):
         if found["mask"] or lowest < 0:  # padding, or the frames that a preempted worker did not collect
             is_real = (ids >= 0) & found["mask"][0][:, 0] if found["mask"] else ids >= 0
             ids, frames = origin.own_ids(ids[is_real]), frames.only(is_real)
-        has_gap = is_ahead and not (is_first and lowest == 0)  # all batches may have been collected beforehand
+        has_gap = origin.has_gap(count, lowest)
         return origin.trajectories.returns(ids, frames, has_gap, period) if len(ids) else ()

@@ -143,7 +143,7 @@ class Tracker:
         if reader.is_repeated(batch, step):
             return None
         try:
-            selected = reader.select(batch)
+            selected = reader.select(batch, step)
         except (RuntimeError, LookupError) as error:
             return self._warn(_UNREAD + message_of(error))
         if selected is batch:  # the user's own, which may have changed by the next tick

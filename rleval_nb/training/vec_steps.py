@@ -1,5 +1,6 @@
 """The episodes of a Stable-Baselines3 VecEnv, from what its callback sees at each step."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ class VecSteps(EpisodeReader):
         super().__init__(training, warn)
         self._sums: np.ndarray | None = None
         self._is_recorded: bool | None = None
+        self._summed_to, self._starts = -math.inf, None  # the model's step and its flags, at the last sum
 
     @staticmethod
     def accepts(batch: object) -> bool:
@@ -37,8 +39,14 @@ class VecSteps(EpisodeReader):
         self.rewards = summed.final if summed else UNKNOWN
         self._is_recorded = bool(recorded) and not (recorded == NORMALIZED and self.rewards == OWN)
         self.rewards = recorded if recorded and self._is_recorded else self.rewards
-        if step.start or self._sums is None or len(self._sums) != len(step.dones):
-            self._sums = np.full(len(step.dones), 0 if step.start else np.nan, float)
+        model, rows = step.model, len(step.dones)
+        follows = model.num_timesteps == self._summed_to + rows
+        # An off-policy model makes new flags only when it resets its env, as after set_env.
+        is_off_policy = not hasattr(model, "rollout_buffer")
+        if step.start or (follows and is_off_policy and model._last_episode_starts is not self._starts):
+            self._sums = np.zeros(rows)
+        elif not follows:
+            self._sums = np.full(rows, np.nan)
 
     def returns(self, selected: VecStep) -> Sequence[float]:
         if selected.start is not None or self._is_recorded is None:
@@ -48,5 +56,6 @@ class VecSteps(EpisodeReader):
         assert self._sums is not None
         normalizer, dones = selected.model.get_vec_normalize_env(), np.asarray(selected.dones, bool)
         self._sums += normalizer.get_original_reward() if normalizer else selected.rewards
+        self._summed_to, self._starts = selected.model.num_timesteps, selected.model._last_episode_starts
         ended, self._sums[dones] = self._sums[dones], 0
         return ended[~np.isnan(ended)].tolist()

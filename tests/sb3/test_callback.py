@@ -186,3 +186,33 @@ def test_a_checkpoint_that_is_loaded_with_its_own_statistics_has_no_warning(eval
     results = [evaluator.evaluate_checkpoints(tmp_path / "*.zip", each)[0] for each in (load, PPO.load, None)]
     assert [codes(each.warnings) for each in results] == [[], ["newer-statistics"], ["newer-statistics"]]
     assert [round(each.normalizers[0].count) for each in results] == [61, 97, 97]
+
+
+def test_a_number_that_is_logged_again_counts_again(evaluator_for):
+    class Crashes(BaseCallback):
+        def _on_step(self):
+            return True
+
+        def _on_rollout_end(self):
+            self.logger.record("crashes", next(counts))
+
+    counts, model = iter([0, 0, 5, 0]), PPO("MlpPolicy", pendulum(), **ON_POLICY, **SMALL)
+    evaluator = evaluator_for(pendulum, model, num_trajectories=1)
+    model.learn(4 * model.n_steps, callback=[Crashes(), evaluator.callback()])
+    assert returns_in(evaluator.run.training(), "crashes") == [0, 0, 5, 0]
+
+
+@pytest.mark.parametrize("between", ["nothing", "another env", "steps without the callback"])
+def test_an_off_policy_models_sums_go_on_only_where_its_episodes_do(evaluator_for, between):
+    sims = [Counting(0), Counting(3)]
+    model = SAC("MlpPolicy", DummyVecEnv([lambda: sims[0]]), learning_starts=999, buffer_size=99, **SMALL)
+    evaluator = evaluator_for(Counting, model, num_trajectories=1)
+    model.learn(10, callback=evaluator.callback())
+    if between == "another env":
+        model.set_env(DummyVecEnv([lambda: sims[1]]))
+    elif between != "nothing":
+        model.learn(2, reset_num_timesteps=False)
+    model.learn(30, callback=evaluator.callback(), reset_num_timesteps=False)
+    if between == "steps without the callback":
+        del sims[0].paid[1]
+    assert returns_in(evaluator.run.training()) == sims[0].paid + sims[1].paid

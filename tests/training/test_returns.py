@@ -327,3 +327,24 @@ def test_the_same_batch_at_the_same_step_counts_once(evaluator_of, collector_of)
             evaluator.tick(step, batch)
     evaluator.tick(99, scalars={"return": [0.1, 2]})
     assert returns(evaluator) == [*sim.paid, 0.1, 2]
+
+
+@pytest.mark.parametrize(
+    ("skipped", "step_of"),
+    [(2, lambda index: 2 * index), (2, lambda index: index), (1, lambda index: index - 1)],
+    ids=["frames", "batches", "updates"],
+)
+def test_a_warm_up_that_ends_within_the_first_episode_leaves_that_one_out(evaluator_of, collector_of, skipped, step_of):
+    collector = collector_of(GymWrapper(sim := Counting()), 2)
+    evaluator = evaluator_of(train_env=collector)
+    for index, batch in islice(enumerate(collector, 1), skipped, None):
+        evaluator.tick(step_of(index), batch)
+    assert returns(evaluator) == sim.paid[1:] != []
+
+
+def test_the_same_info_at_the_same_step_counts_once(evaluator_of):
+    evaluator, info = evaluator_of(), {}
+    for step, episode in [(1, None), (1, {"r": 3}), (1, {"r": 3}), (2, {"r": 4})]:
+        info["episode"] = episode
+        evaluator.tick(step, info), evaluator.tick(step, info)
+    assert returns(evaluator) == [3, 3, 4]
