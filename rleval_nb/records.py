@@ -122,6 +122,11 @@ class Normalizer:
         return f"'{key_label(self.key)}' feature{'s' * (len(indices) > 1)} {names} ({self.model_id})"
 
 
+def may_be_one_task(a: str | None, b: str | None) -> bool:
+    """Two tasks may differ in what no setting shows, such as a mass. An env without a name may since have got one."""
+    return a == b or a is None or b is None
+
+
 @dataclass(frozen=True, eq=False)
 class Evaluation:
     """Everything that is recorded about one finished evaluation."""
@@ -172,7 +177,7 @@ class Evaluation:
 
     def measures_as(self, other: "Evaluation") -> bool:
         """Whether the numbers that both have mean the same."""
-        if self.settings != other.settings:
+        if self.settings != other.settings or not may_be_one_task(self.task, other.task):
             return False
         own, theirs = (each.provenance.get("info_metrics", {}) for each in (self, other))
         twins = ((each, other.on_task(each.task)) for each in self.other_tasks)

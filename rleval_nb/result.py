@@ -83,7 +83,7 @@ def interval_of(evaluation: Evaluation, key: str) -> stats.Interval | None:
     if (values := (samples | info_figures(evaluation)).get(key)) is not None:
         return stats.t_interval(values)
     others = (each for each in evaluation.other_tasks if key.startswith(f"{each.task}/"))
-    return next((interval_of(each, key.removeprefix(f"{each.task}/")) for each in others), None)
+    return next(filter(None, (interval_of(each, key.removeprefix(f"{each.task}/")) for each in others)), None)
 
 
 def named_findings(evaluation: Evaluation, notes: bool) -> list[str]:

@@ -308,3 +308,27 @@ def test_a_timeout_ends_a_step_that_never_returns(evaluator_for, monkeypatch, st
 def test_a_wrong_argument_is_named(evaluator_for, env, options, error, message):
     with pytest.raises(error, match=message):
         evaluator_for(env, linear(), **options)
+
+
+def test_another_headline_starts_another_curve_and_confirms_no_other_tasks_result(evaluator_for, tmp_path):
+    easy, hard, options = partial(Costly, 10), Costly, {"num_trajectories": 1, "run_dir": tmp_path}
+    first = evaluator_for({"easy": easy, "hard": hard}, linear(), **options).evaluate(step=1)
+    evaluator = evaluator_for({"hard": hard, "easy": easy}, linear(), **options)
+    assert [evaluator.evaluate(linear(bias=step), step).mean for step in (2, 3)] == [4, 6] and first.mean == 20
+    assert evaluator.run.best.step == 3 and not evaluator.should_stop(patience=2)
+    assert evaluator.run.to_pandas().query("on_curve").step.unique().tolist() == [2, 3]
+    assert evaluator.confirm(first, num_trajectories=1).mean == 20
+    with pytest.raises(EvaluationError, match="task 'easy', which this evaluator lacks"):
+        evaluator_for({"hard": hard}, linear(), **options).confirm(first)
+
+
+def test_a_cost_that_has_appeared_may_vanish_once_the_policy_is_safe(evaluator_for):
+    class Risky(Countdown):
+        def step(self, action):
+            *outcome, _ = super().step(action)
+            return *outcome, {"cost": 1, "force": 3} if action[0] > 1 else {}
+
+    evaluator = evaluator_for(Risky, linear(), num_trajectories=1, info_metrics={"cost": "sum", "force": "max"})
+    unsafe, safe = evaluator.evaluate(linear(bias=2)), evaluator.evaluate()
+    assert (unsafe["eval/cost"], unsafe["eval/force"], safe["eval/cost"]) == (2, 3, 0)
+    assert "eval/force" not in safe and codes(safe.warnings) == ["unmeasured-metric"]

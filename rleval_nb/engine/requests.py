@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 from rleval_nb.engine.scoring import Scorer
 from rleval_nb.errors import BLAMES_STATISTICS, EvaluationError, WorkerError, message_of, require_extra, traceback_of
-from rleval_nb.records import MAX_FEATURES, Evaluation, Finding, Recording
+from rleval_nb.records import MAX_FEATURES, Evaluation, Finding, Recording, may_be_one_task
 from rleval_nb.rollout.job import Job, Outcome, Settings
 from rleval_nb.run.snapshots import Keepable
 from rleval_nb.run.writer import Writer
@@ -173,8 +173,9 @@ class Score(Request[Evaluation]):
 
 
 def _as_played(result: Evaluation, part: Evaluation, tasks: Tasks) -> Settings | None:
-    """The evaluator's task for a part of a result. A headline may have had another name, or none."""
-    own = next((each for each in tasks if each.task == part.task), tasks[0] if part is result else None)
+    """The evaluator's task for a part of a result. A headline may have had no name, or have none now."""
+    is_headline = part is result and may_be_one_task(part.task, tasks[0].task)
+    own = next((each for each in tasks if each.task == part.task), tasks[0] if is_headline else None)
     return own and own.as_in(part)
 
 
@@ -220,6 +221,8 @@ class Confirm(_Revisit[Evaluation]):
             if (settings := _as_played(result, part, tasks)) is not None:
                 timeout = settings.timeout and settings.timeout * max(1, episodes / settings.num_trajectories)
                 shared.setdefault(settings.task, (replace(settings, num_trajectories=episodes, timeout=timeout), part))
+            elif part is result:
+                raise _no_such_task(part)
         own, parts = zip(*shared.values(), strict=True)
         return cls(snapshot=None, step=result.step, counted=result.counted, tasks=own, result=result, parts=parts)
 

@@ -38,10 +38,9 @@ def _new_checks() -> list[Check]:
     return [check() for check in CHECKS]
 
 
-def _refuse_unseen(config: WorkerConfig, outcome: Outcome) -> None:
-    unseen = [
-        f"info_metrics' key {key!r}" for key in map(key_label, config.info_metrics) if key not in outcome.saw_metrics
-    ]
+def _refuse_unseen(config: WorkerConfig, outcome: Outcome, appeared: set[str]) -> None:
+    """``appeared`` takes in the earlier results: a policy that has become safe may give no cost at all."""
+    unseen = [f"info_metrics' key {key!r}" for key in map(key_label, config.info_metrics) if key not in appeared]
     if config.success_key and not outcome.saw_success:
         unseen.insert(0, f"success_key={key_label(config.success_key)!r}")
     if unseen:
@@ -63,6 +62,7 @@ class Scorer:
     mute: frozenset[str]
     best_by: str
     checks: dict[str | None, list[Check]] = field(default_factory=lambda: defaultdict(_new_checks))  # by task
+    appeared: dict[str | None, set[str]] = field(default_factory=lambda: defaultdict(set))  # info_metrics' keys
 
     def _metrics(self, config: WorkerConfig, job: Job, outcome: Outcome) -> dict[str, float]:
         if self.metrics_fn is None:
@@ -142,7 +142,8 @@ class Scorer:
         """``previous`` is an evaluation before it, if both have real training steps. ``place`` are more fields."""
         task = job.settings.task
         config, previous = self.configs[task].for_job(job), previous and previous.on_task(task)
-        _refuse_unseen(config, outcome)
+        self.appeared[task].update(outcome.saw_metrics)
+        _refuse_unseen(config, outcome, self.appeared[task])
         episodes, weights = outcome.episodes, job.contents.policy
         unmeasured = {name: [e.index for e in episodes if name in e.unmeasured] for name in SUCCESS_FIELDS}
         sources = ", ".join(dict.fromkeys(each.source for each in outcome.statistics)) or None
