@@ -32,6 +32,7 @@ class Buttons:
         self._stopper, self.kernel_hook = stopper, kernel_hook
         self.clicks: deque[float] = deque()
         self.is_attached = False
+        self.cancels = 0
         self._subject: Given | Score = Given()
         self._serving = threading.Lock()
         after_step = WeakMethod(self._after_optimiser_step)
@@ -57,7 +58,6 @@ class Buttons:
         return self._sources.live_module(self._subject) if isinstance(self._subject, Given) else None
 
     def _new_cell(self) -> None:
-        self._stopper.pause()
         self.serve_clicks()
         if self.kernel_hook:
             with self._journal.reporting("Watching the policy for clicks"):
@@ -122,6 +122,7 @@ class Buttons:
             self._kernel.when_idle(WeakMethod(self.serve_clicks))
 
     def cancel(self) -> None:
+        self.cancels += 1
         self.clicks.clear()
         self._engine.cancel()
 

@@ -96,7 +96,8 @@ class Series:
         is_state = isinstance(own, Mapping) and isinstance(loaded, dict) and own.keys() <= loaded.keys()
         entries = loaded if isinstance(loaded, dict) and not is_state else {}
         if not (is_by_model := bool(entries) and all(map(_is_model_id, entries))) and _is_of_training(entries):
-            name = next(name for name, each in entries.items() if isinstance(each, Mapping))
+            groups = (name for name, each in entries.items() if isinstance(each, Mapping))
+            name = min(groups, key=lambda name: "param_groups" in entries[name])
             raise EvaluationError(
                 f"It holds more than weights: {listed(list(map(str, entries)))}. Say which are the policy's, as in "
                 f"load=lambda path: torch.load(path, weights_only=True)[{name!r}]."
@@ -107,7 +108,7 @@ class Series:
         return given
 
     def _request(self, index: int, sources: Sources, tasks: Tasks, last_trained: int | None) -> Score:
-        path = self._paths[index]
+        path, sources = self._paths[index], sources.apart()
         step, checkpoint = self._steps.get(path, 0), Checkpoint(self._name(path), (index, len(self)))
         try:
             given = self._given(path, sources)

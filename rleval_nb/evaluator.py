@@ -33,6 +33,7 @@ from rleval_nb.runs import Run
 from rleval_nb.snapshot.capture import Given, Sources, WeightsLike
 from rleval_nb.snapshot.checkpoint_files import Paths
 from rleval_nb.snapshot.snapshot import Snapshot
+from rleval_nb.view import kernel
 from rleval_nb.view.progress_bar import files_bar
 from rleval_nb.view.summary import as_text
 from rleval_nb.wiring import WeightsDict, Wiring
@@ -318,6 +319,7 @@ class Evaluator(Wiring):
         target, patience = options.check_target(target), options.optional_number("patience", patience, 1)
         self._buttons.look_for_commands()
         step = self._sources.step
+        self._stopper.note_cell(kernel.main_cell())
         stops = self._stopper.should_stop(target, patience, self._engine.count if step is None else step)
         if self._warner.unheard:
             self._warn()
@@ -356,10 +358,12 @@ class Evaluator(Wiring):
         self._presenter.display_once()
         if (doubt := series.shared_steps()) is not None:
             self._journal.report(doubt)
+        cancels = self._buttons.cancels
+        self._wait(None)  # training's pending results decide whether these make the curve
         with files_bar(len(series)) as advance, suppress(WasCancelled):
             for read in series.requests(self._sources, self._tasks, self._journal.history.curve):
                 try:
-                    results.append(self._run._result(self._engine.call(read(), self._meanwhile).summary()))
+                    results.append(self._run._result(self._score_file(read, cancels).summary()))
                 except WasCancelled:
                     raise
                 except EvaluationError:

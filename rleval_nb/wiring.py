@@ -16,14 +16,14 @@ from rleval_nb import options
 from rleval_nb.buttons import Buttons
 from rleval_nb.engine import endings, subscribers
 from rleval_nb.engine.backlog import Origin
-from rleval_nb.engine.engine import Engine, Refused
+from rleval_nb.engine.engine import Engine, Refused, WasCancelled
 from rleval_nb.engine.requests import Request, Score, T, Tasks
 from rleval_nb.engine.scoring import Scorer
 from rleval_nb.engine.stopping import Stopper
 from rleval_nb.envs.instances import IS_TRAINING_ENV
 from rleval_nb.envs.registry import is_env
 from rleval_nb.errors import EvaluationError
-from rleval_nb.records import Event, Takeover
+from rleval_nb.records import Evaluation, Event, Takeover
 from rleval_nb.run import opening
 from rleval_nb.runs import Run
 from rleval_nb.snapshot.capture import Given, Sources
@@ -122,6 +122,13 @@ class Wiring:
         self._journal.gather()
         self._warn()
         return value
+
+    def _score_file(self, read: Callable[[], Score], cancels: int) -> Evaluation:
+        """A cancel while the file is read finds no request, so it shows only in the count."""
+        request = read()
+        if self._buttons.cancels != cancels:
+            raise WasCancelled
+        return self._engine.call(request, self._meanwhile)
 
     def _submit(self, origin: Origin, given: Given, step: int | None) -> None:
         try:

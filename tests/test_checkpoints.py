@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import save_file
 from torchrl.envs import VecNormV2
 
-from tests.helpers import Countdown, codes, linear, trained, transformed
+from tests.helpers import Countdown, Gate, codes, linear, trained, transformed, wrapped
 
 
 def saved(folder, **biases):
@@ -63,7 +63,7 @@ def test_a_file_that_gives_no_number_is_named_and_nothing_is_unpickled(evaluator
     (tmp_path / "a3.pt").write_bytes(pickle.dumps(Bomb(marker), 2))
     torch.save({"weight": Bomb(marker)}, tmp_path / "a4.pt")
     torch.save(linear((1, 2)).state_dict(), tmp_path / "a5.pt")
-    torch.save({"actor": linear().state_dict(), "epoch": 3}, tmp_path / "a6.pt")
+    torch.save({"adam": {"param_groups": []}, "actor": linear().state_dict(), "epoch": 3}, tmp_path / "a6.pt")
     (tmp_path / "a7.pt").touch()
     with (tmp_path / "a8.pt").open("wb") as file:
         np.save(file, np.array([Bomb(marker)]))
@@ -158,6 +158,10 @@ def test_paths_that_name_nothing_usable_are_refused(evaluator, tmp_path):
             ["m_1.5M.pt", "m_500k.pt", "m_1e5.pt", "run2_100.pt", "m.pt.7", "a1e3.h5"],
             [3, 7, 100, 100_000, 500_000, 1_500_000],
         ),
+        (
+            ["step1.5M.pt", "step500k.pt", "m_2m.pt", "m_1e+05.pt", "m_3ksteps.pt", "m_7mlp.pt"],
+            [7, 3_000, 100_000, 500_000, 1_500_000, 2_000_000],
+        ),
         (["checkpoint-100/policy.pt", "checkpoint-20/policy.pt"], [20, 100]),
     ],
 )
@@ -168,3 +172,27 @@ def test_steps_in_names_as_people_write_them(evaluator, names, steps):
 def test_files_with_the_same_step_are_warned_of(evaluator, tmp_path):
     with pytest.warns(RuntimeWarning, match=r"'a_10_seed1.pt', 'a_20_seed1.pt' all have the step 1\..*step="):
         evaluator.evaluate_checkpoints(saved(tmp_path, a_10_seed1=1, a_20_seed1=2))
+
+
+def test_a_result_of_training_that_is_still_pending_keeps_the_curve(evaluator_for, tmp_path, monkeypatch):
+    evaluator = evaluator_for((gate := Gate()).env, linear(), num_trajectories=1, every=1_000)
+    evaluator.tick(1_000)
+    monkeypatch.setattr(evaluator, "_meanwhile", gate.opened.set)
+    evaluator.evaluate_checkpoints(saved(tmp_path, a100=1, a200=2))
+    assert curve(evaluator.run) == [1_000]
+
+
+def test_a_cancel_while_a_file_is_read_ends_the_series(evaluator):
+    def load(path):
+        if path.name == "2":
+            evaluator.cancel()
+        return linear()
+
+    assert [each.step for each in evaluator.evaluate_checkpoints(["1", "2", "3"], load)] == [1]
+
+
+def test_a_checkpoint_does_not_take_the_place_of_the_weights_given_last(evaluator_for):
+    evaluator = evaluator_for(Countdown, policy_factory=lambda env: wrapped(linear()), num_trajectories=1)
+    evaluator.evaluate(wrapped(linear(bias=9)), step=10)
+    results = evaluator.evaluate_checkpoints(["5"], lambda _: wrapped(linear(bias=1)).state_dict())
+    assert scores([*results, evaluator.evaluate(step=20)]) == [(5, 1), (20, 9)]

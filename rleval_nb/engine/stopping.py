@@ -19,6 +19,8 @@ from rleval_nb.run.curve import Curve
 _HIGHEST_RATE = stats.wilson_interval(np.ones(CONFIRMATION_EPISODES))[0]  # that a confirmation can show
 _WORST = (-math.inf, -math.inf)
 
+Cell = tuple[str, str] | None  # which cell of a notebook, and which execution of it
+
 
 class _Streak:
     """How many results at the end of the curve brought no new best. Clicks and ids up to ``floor`` add nothing."""
@@ -58,6 +60,8 @@ class Stopper:
         self._rule = StopRule()  # the target and the patience that were given last
         self._posted: StopRule | None = None
         self.is_pressed = self._has_paused = False
+        self._cell: Cell = None
+        self._stopped_in: Cell = None
         self.restart()
 
     @property
@@ -74,16 +78,18 @@ class Stopper:
             self._bound, self._confirmed = -math.inf, 0  # the highest that was confirmed, and for which result
             self._stale = self._longest = 0  # the streak, and the longest that has stopped training
             self._stopped_at: int | None = None
-            self.pause()
+            self._has_paused = True  # the loop has ended, and another brings its own rule
 
-    def pause(self) -> None:
-        """The loop has ended, as far as a new cell or a new ``learn`` shows. Another one brings its own rule."""
-        self._has_paused = True
+    def note_cell(self, cell: Cell) -> None:
+        """Running the stopped cell again is a new loop even at the same step, which a ``while`` asks at."""
+        if cell is not None and cell != self._cell:
+            self._cell, self._has_paused = cell, True
+            if self._stopped_in is not None and cell[0] == self._stopped_in[0]:
+                self._stopped_at = None
 
     def begin(self, warm_up: int) -> None:
         """A ``learn`` begins, which no earlier press was meant for, and which updates nothing up to ``warm_up``."""
-        self.pause()
-        self.is_pressed, self._streak.warm_up = False, warm_up
+        self._has_paused, self.is_pressed, self._streak.warm_up = True, False, warm_up
 
     def rest(self) -> None:
         """Starts no more confirmations, until it is asked again."""
@@ -157,7 +163,8 @@ class Stopper:
     def _post_stop(self, reason: str, step: int) -> None:
         details: dict[str, float] = {"last_result": self._journal.history.next_id - 1}
         details |= {"result": self._confirmed, "low": self._bound} if reason == "target" else {}
-        self._stopped_at, self._longest = step, self._stale if reason == "patience" else self._longest
+        self._stopped_at, self._stopped_in = step, self._cell
+        self._longest = self._stale if reason == "patience" else self._longest
         self._journal.post_stop(Stop(reason, step, details, time.time()))
 
     def should_stop(self, target: float | None, patience: int | None, step: int) -> bool:

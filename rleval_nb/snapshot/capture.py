@@ -1,5 +1,6 @@
 """Turns the arguments of a request into a snapshot."""
 
+import copy
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -76,6 +77,12 @@ class Sources:
 
     def given(self, weights: object, weights_dict: Mapping[str, object] | None) -> Given:
         return Given.from_arguments(weights, weights_dict, self._code if isinstance(self._code, Acting) else None)
+
+    def apart(self) -> "Sources":
+        """For weights that later requests are not to fall back on, such as a checkpoint's."""
+        other = copy.copy(self)
+        other.last_entries = copy.copy(self.last_entries)
+        return other
 
     def follow(self, model: Any) -> None:
         """Makes sure that snapshots follow the training of this Stable-Baselines3 model."""

@@ -22,7 +22,12 @@ from rleval_nb.snapshot.snapshot import Snapshot
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
-_NUMBER = re.compile(r"(?<![0-9A-Za-z])([0-9]+(?:\.[0-9]+)?)([kKM]|e[0-9]{1,2})(?![0-9A-Za-z])|([0-9]+)")
+# After a letter, "1e3" is more likely a part of a hash than a power of ten.
+_NUMBER = re.compile(
+    r"(?P<digits>[0-9]+(?:\.[0-9]+)?)(?P<unit>[kKmM])(?=steps?|[^0-9A-Za-z]|$)"
+    r"|(?<![0-9A-Za-z])(?P<power>[0-9]+(?:\.[0-9]+)?e\+?[0-9]{1,2})(?![0-9A-Za-z])"
+    r"|(?P<plain>[0-9]+)"
+)
 _OWN_LOAD = "For any other format, pass load=, a function from the path to the weights."
 
 
@@ -53,8 +58,8 @@ def _last_number(name: str) -> int | None:
     """Such as "500k", "1.5M" and "1e5", or plain digits."""
     if not (found := list(_NUMBER.finditer(name))):
         return None
-    digits, unit, plain = found[-1].groups()
-    return int(plain) if plain else int(Decimal(digits + {"k": "e3", "K": "e3", "M": "e6"}.get(unit, unit)))
+    digits, unit, power, plain = found[-1].groups()
+    return int(Decimal(plain or power or digits + {"k": "e3", "m": "e6"}[unit.lower()]))
 
 
 def default_step(path: Path, folder: Path) -> int:

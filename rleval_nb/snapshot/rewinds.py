@@ -15,6 +15,8 @@ class Rewinds:
     def note(self, call: str, step: int) -> None:
         """The first step of a call may go back too: the run may be a stored one that was further on."""
         if (last := self._last.get(call)) is None:
+            if any(step < other for other in self._last.values()):
+                self.on_back()
             self._add(step, is_first=True)
         elif step < last:
             self._add(step, is_first=False)

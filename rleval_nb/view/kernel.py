@@ -39,6 +39,11 @@ def cell_identity() -> tuple[str, str] | None:
     return None
 
 
+def main_cell() -> tuple[str, str] | None:
+    """As ``cell_identity``, but None on other threads, whose loops outlast cells."""
+    return cell_identity() if current() and threading.current_thread() is threading.main_thread() else None
+
+
 def _inspect(kernel: Any, frames: list[object]) -> None:
     with suppress(Exception):  # the kernel must get the message, whatever is in it
         session = kernel.session

@@ -1,10 +1,13 @@
 """should_stop: a confirmed target, patience, and the button."""
 
+from itertools import count
+
 import pytest
 from scipy import stats
 
 from rleval_nb import Task, load_run
 from rleval_nb.run.reader import Reader
+from rleval_nb.view import kernel
 from tests.helpers import Costly, Countdown, Gate, linear
 from tests.page import Page
 
@@ -170,3 +173,31 @@ def test_a_target_that_changes_at_each_call_stores_little(evaluator_for, tmp_pat
     evaluator.shutdown()
     history = Reader(tmp_path).history
     assert history.rule.target == 1_999 and len(history.events) < 200
+
+
+def test_a_first_tick_below_an_evaluated_step_begins_another_attempt(evaluator_for):
+    evaluator = evaluator_for(Countdown, linear(bias=0), num_trajectories=1)
+    evaluator.evaluate(linear(bias=50), step=10_000)
+    evaluator.tick(100)
+    assert not evaluator.should_stop(target=40) and not score(evaluator, 200, 0, target=40)
+    assert not confirmed(evaluator.run)
+
+
+def test_a_task_whose_name_begins_with_anothers_has_its_interval(evaluator_for):
+    tasks = {"nominal": Countdown, "mass": Countdown, "mass/2x": Lucky}
+    evaluator = evaluator_for(tasks, linear(), num_trajectories=2, best_by="mass/2x/reward")
+    assert not score(evaluator, 1, 20.5, target=20) and score(evaluator, 2, 21.25, target=20)
+
+
+def test_a_stopped_loop_starts_afresh_in_a_later_cell_without_a_dashboard(evaluator_for, monkeypatch):
+    evaluator, steps = evaluator_for(Countdown, linear(), num_trajectories=1), count(1)
+
+    def run_cell(name, execution, begins_with_a_step=False):
+        monkeypatch.setattr(kernel, "main_cell", lambda: (name, execution))
+        taken = [evaluator.evaluate(step=next(steps)).step] if begins_with_a_step else []
+        while not evaluator.should_stop(patience=2):
+            taken.append(evaluator.evaluate(step=next(steps)).step)
+        return taken
+
+    assert run_cell("while", "1") == [1, 2, 3] and run_cell("a look", "2") == []
+    assert run_cell("while", "3") == [4, 5] and run_cell("for", "4", begins_with_a_step=True) == [6, 7, 8]
