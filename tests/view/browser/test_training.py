@@ -52,7 +52,10 @@ def test_a_whole_run_is_followed_and_stopped_during_a_busy_cell(notebook, open_r
     book.start(1)
     expect(button(dashboard, "Stop training")).to_be_visible()
     wait_for_points(dashboard, "returns", "mean", 3)
+    # Each curve comes in its own turn. 3,000 points make stretches of 8.
     wait_for_points(dashboard, "training: entropy", "entropy", 375)
+    wait_for_points(dashboard, "training: <i>loss", "&lt;i&gt;loss", 375)
+    wait_for_points(dashboard, "returns", "training episode", 600)
     expect(plot(dashboard, "returns").locator(".shape-label-text")).to_have_text("target 20")
     assert max(trace(dashboard, "training: <i>loss", "lowest and highest")) == 9
     assert trace(dashboard, "training: <i>loss", "not finite", "x") == [2_500]
