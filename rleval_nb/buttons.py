@@ -58,6 +58,7 @@ class Buttons:
         return self._sources.live_module(self._subject) if isinstance(self._subject, Given) else None
 
     def _new_cell(self) -> None:
+        self._stopper.pause()
         self.serve_clicks()
         if self.kernel_hook:
             with self._journal.reporting("Watching the policy for clicks"):

@@ -318,9 +318,8 @@ class Evaluator(Wiring):
         """
         target, patience = options.check_target(target), options.optional_number("patience", patience, 1)
         self._buttons.look_for_commands()
-        step = self._sources.step
-        self._stopper.note_cell(kernel.main_cell())
-        stops = self._stopper.should_stop(target, patience, self._engine.count if step is None else step)
+        step = self._engine.count if self._sources.step is None else self._sources.step
+        stops = self._stopper.should_stop(target, patience, step, kernel.main_cell)
         if self._warner.unheard:
             self._warn()
         return stops
@@ -359,7 +358,7 @@ class Evaluator(Wiring):
         if (doubt := series.shared_steps()) is not None:
             self._journal.report(doubt)
         cancels = self._buttons.cancels
-        self._wait(None)  # training's pending results decide whether these make the curve
+        self._wait_for_earlier()  # training's pending results decide whether these make the curve
         with files_bar(len(series)) as advance, suppress(WasCancelled):
             for read in series.requests(self._sources, self._tasks, self._journal.history.curve):
                 try:

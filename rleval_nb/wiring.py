@@ -162,6 +162,10 @@ class Wiring:
         self._journal.gather()
         self._presenter.refresh_fallback()
 
+    def _wait_for_earlier(self) -> None:
+        """Not for later requests, which a loop on another thread may never run out of."""
+        self._engine.wait_until(partial(self._engine.has_served, self._engine.submitted), None, self._meanwhile)
+
     def _end(self, reason: str, timeout: float | None, waits: bool = True, restores: bool = True) -> None:
         had_dashboard = self._presenter.is_displayed
         self._stopper.rest()

@@ -162,6 +162,7 @@ def test_paths_that_name_nothing_usable_are_refused(evaluator, tmp_path):
             ["step1.5M.pt", "step500k.pt", "m_2m.pt", "m_1e+05.pt", "m_3ksteps.pt", "m_7mlp.pt"],
             [7, 3_000, 100_000, 500_000, 1_500_000, 2_000_000],
         ),
+        (["Ant-v1.500k.zip", "seed3.250k.pt", "step1e5.pt", "m_2e5steps.pt"], [100_000, 200_000, 250_000, 500_000]),
         (["checkpoint-100/policy.pt", "checkpoint-20/policy.pt"], [20, 100]),
     ],
 )

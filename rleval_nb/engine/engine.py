@@ -124,6 +124,11 @@ class Engine:
         """Whether anything is pending that the user has asked for."""
         return self.pending and bool(self._backlog.asked)
 
+    def has_served(self, count: int) -> bool:
+        """Whether the first ``count`` requests are over."""
+        with self._changed:
+            return all(ticket.serial >= count for ticket in self._backlog.tickets)
+
     @property
     def is_hanging(self) -> bool:
         return (ticket := self._backlog.running) is not None and ticket.hang is not None

@@ -124,7 +124,8 @@ class Score(Request[Evaluation]):
     def of(cls, sources: Sources, given: Given, step: int | None, tasks: Tasks) -> Self:
         """Never raises: a snapshot that cannot be taken makes a request that fails."""
         step = sources.step_for(given) if step is None else step
-        is_old, mark = sources.is_old(given), sources.rewinds.mark()
+        is_old = sources.is_old(given)
+        mark = sources.rewinds.mark(None if is_old else step)
         snapshot: Snapshot | Exception
         try:
             snapshot = sources.capture(given, step)

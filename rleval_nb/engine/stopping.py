@@ -4,6 +4,7 @@ import math
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
@@ -78,9 +79,13 @@ class Stopper:
             self._bound, self._confirmed = -math.inf, 0  # the highest that was confirmed, and for which result
             self._stale = self._longest = 0  # the streak, and the longest that has stopped training
             self._stopped_at: int | None = None
-            self._has_paused = True  # the loop has ended, and another brings its own rule
+            self.pause()
 
-    def note_cell(self, cell: Cell) -> None:
+    def pause(self) -> None:
+        """The loop has ended, as far as a new cell or a new ``learn`` shows. Another one brings its own rule."""
+        self._has_paused = True
+
+    def _note_cell(self, cell: Cell) -> None:
         """Running the stopped cell again is a new loop even at the same step, which a ``while`` asks at."""
         if cell is not None and cell != self._cell:
             self._cell, self._has_paused = cell, True
@@ -89,7 +94,8 @@ class Stopper:
 
     def begin(self, warm_up: int) -> None:
         """A ``learn`` begins, which no earlier press was meant for, and which updates nothing up to ``warm_up``."""
-        self._has_paused, self.is_pressed, self._streak.warm_up = True, False, warm_up
+        self.pause()
+        self.is_pressed, self._streak.warm_up = False, warm_up
 
     def rest(self) -> None:
         """Starts no more confirmations, until it is asked again."""
@@ -160,17 +166,19 @@ class Stopper:
         self._posted = self._rule
         self._journal.post_stop(self._rule)
 
-    def _post_stop(self, reason: str, step: int) -> None:
+    def _post_stop(self, reason: str, step: int, cell: Cell) -> None:
         details: dict[str, float] = {"last_result": self._journal.history.next_id - 1}
         details |= {"result": self._confirmed, "low": self._bound} if reason == "target" else {}
-        self._stopped_at, self._stopped_in = step, self._cell
+        self._stopped_at, self._stopped_in, self._cell = step, cell, cell
         self._longest = self._stale if reason == "patience" else self._longest
         self._journal.post_stop(Stop(reason, step, details, time.time()))
 
-    def should_stop(self, target: float | None, patience: int | None, step: int) -> bool:
+    def should_stop(self, target: float | None, patience: int | None, step: int, cell: Callable[[], Cell]) -> bool:
         """A stop stays on record until training has gone on, and its reason holds no longer."""
         with self._lock:
             stop, rule = self._journal.stop, self._rule
+            if stop is not None:  # looking the cell up costs more than all the rest
+                self._note_cell(cell())
             goes_on = stop is None or step != self._stopped_at
             if self._has_paused and goes_on:
                 self._has_paused, rule = False, StopRule()
@@ -184,7 +192,7 @@ class Stopper:
                 if stop is not None or (rule is not self._posted and rule != self._posted):
                     self._post_rule()
                 if reasons:
-                    self._post_stop(reasons[0], step)
+                    self._post_stop(reasons[0], step, cell())
             if not reasons and target is not None and self._highest >= target:
                 self._catch_up()
             return bool(reasons)

@@ -22,12 +22,10 @@ from rleval_nb.snapshot.snapshot import Snapshot
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
-# After a letter, "1e3" is more likely a part of a hash than a power of ten.
-_NUMBER = re.compile(
-    r"(?P<digits>[0-9]+(?:\.[0-9]+)?)(?P<unit>[kKmM])(?=steps?|[^0-9A-Za-z]|$)"
-    r"|(?<![0-9A-Za-z])(?P<power>[0-9]+(?:\.[0-9]+)?e\+?[0-9]{1,2})(?![0-9A-Za-z])"
-    r"|(?P<plain>[0-9]+)"
-)
+# After most words, "1.5" ends a version or a seed and begins the step, and "1e3" is a part of a hash.
+_START = "|".join(["(?<![0-9a-z])", *(f"(?<={word})" for word in ("step", "steps", "iter", "ckpt", "checkpoint"))])
+_END = "(?=step|[^0-9a-z]|$)"
+_NUMBER = re.compile(rf"(?:{_START})[0-9]+(?:\.[0-9]+)?(?:[km]|e\+?[0-9]{{1,2}}){_END}|[0-9]+(?:[km]{_END})?")
 _OWN_LOAD = "For any other format, pass load=, a function from the path to the weights."
 
 
@@ -56,10 +54,9 @@ def find(paths: Paths) -> list[Path]:
 
 def _last_number(name: str) -> int | None:
     """Such as "500k", "1.5M" and "1e5", or plain digits."""
-    if not (found := list(_NUMBER.finditer(name))):
+    if not (found := _NUMBER.findall(name.lower())):
         return None
-    digits, unit, power, plain = found[-1].groups()
-    return int(Decimal(plain or power or digits + {"k": "e3", "m": "e6"}[unit.lower()]))
+    return int(Decimal(found[-1].replace("k", "e3").replace("m", "e6")))
 
 
 def default_step(path: Path, folder: Path) -> int:

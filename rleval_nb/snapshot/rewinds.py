@@ -10,12 +10,13 @@ class Rewinds:
         self._last: dict[str, int] = {}  # by the call, since a loop may give each another count
         self._steps: list[tuple[int, bool]] = []  # each with whether it was only the first step of a call
         self._marked = self._settled = 0
+        self._requested = 0  # the step of the last request that can join the curve
         self.on_back: Callable[[], object] = bool  # called on the training thread
 
     def note(self, call: str, step: int) -> None:
         """The first step of a call may go back too: the run may be a stored one that was further on."""
         if (last := self._last.get(call)) is None:
-            if any(step < other for other in self._last.values()):
+            if step < self._requested:
                 self.on_back()
             self._add(step, is_first=True)
         elif step < last:
@@ -30,14 +31,16 @@ class Rewinds:
 
     def _add(self, step: int, is_first: bool) -> None:
         if not is_first:
+            self._requested = 0
             self.on_back()
         if len(self._steps) > self._marked:
             self._steps[-1] = min((step, is_first), self._steps[-1])
         else:
             self._steps.append((step, is_first))
 
-    def mark(self) -> int:
-        """For a request that is made now."""
+    def mark(self, step: int | None) -> int:
+        """For a request that is made now, with its ``step`` if that is training's."""
+        self._requested = self._requested if step is None else step
         self._marked = len(self._steps)
         return self._marked
 

@@ -1,6 +1,8 @@
 """What a collector's settings mean for the flags and the ids of its batches."""
 
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +10,7 @@ from torchrl.collectors import BaseCollector, Collector, MultiAsyncCollector, Mu
 
 from rleval_nb.adapters.living import instances_of
 from rleval_nb.training.lanes import Lanes
-from rleval_nb.training.trajectories import Trajectories
+from rleval_nb.training.trajectories import Frames, Trajectories
 
 _ASYNC_ROUNDS = 10  # in which each worker of an asynchronous collector is sure to have sent a batch
 _UNKNOWN_BATCHES = 100
@@ -27,7 +29,8 @@ class Count(NamedTuple):
 
     is_ahead: bool  # it has collected more than this batch since the last
     has_moved: bool
-    may_be_first: bool  # of several that were all collected beforehand
+    may_be_first: bool = False  # of several that were all collected beforehand
+    is_over: bool = False
 
 
 class Origin:
@@ -38,9 +41,10 @@ class Origin:
         is_async, marks_cuts = isinstance(collector, MultiAsyncCollector), bool(self._settings.get("set_truncated"))
         patience = _UNKNOWN_BATCHES if collector is None else _ASYNC_ROUNDS * collector.num_workers if is_async else 0
         goes_on = not self._settings.get("reset_at_each_iter")
-        self.trajectories, self.lanes = Trajectories(patience, warn, marks_cuts, goes_on), Lanes(warn, marks_cuts)
+        self._new_trajectories = partial(Trajectories, patience, warn, marks_cuts, goes_on)
+        self._trajectories, self.lanes = self._new_trajectories(), Lanes(warn, marks_cuts)
         self._collected = 0
-        self._took_for_first = False
+        self._readings: dict[bool, tuple[Trajectories, list[float]]] = {}  # of the first batch, by whether it had a gap
         self._counts = collector is not None and not self._settings.get("trajs_per_batch")
 
     def _is_whole_batch(self, frames: int) -> bool:
@@ -56,16 +60,23 @@ class Origin:
     def count(self, frames: int, step: int) -> Count:
         before, self._collected = self._collected, (collected := self._settings.get("_frames", 0))
         if not (self._is_whole_batch(frames) and collected > before + frames):
-            return Count(False, collected > before, False)
+            return Count(False, collected > before)
+        is_over = collected >= self._settings.get("total_frames", math.inf)
         # A step that counts the frames or the batches so far shows that a warm-up was passed over.
         own_counts = {collected, collected - frames, collected // frames, collected // frames - 1} - {1, frames}
-        return Count(True, True, not before and step not in own_counts)
+        return Count(True, True, not before and (is_over or step not in own_counts), is_over)
 
-    def has_gap(self, count: Count, lowest_id: int) -> bool:
-        """Whether the running episodes have frames that tick never saw."""
-        was_wrong = self._took_for_first and count.has_moved
-        self._took_for_first = count.may_be_first and lowest_id == 0
-        return was_wrong or (count.is_ahead and not self._took_for_first)
+    def returns(self, ids: np.ndarray, frames: Frames, count: Count, period: int) -> list[float]:
+        """A first batch that may follow a warm-up is read both ways. The next shows which holds: has it moved on?"""
+        earlier: list[float] = []
+        if self._readings:
+            (self._trajectories, earlier), self._readings = self._readings[count.has_moved], {}
+        may_be_first = count.may_be_first and ids.min() == 0
+        if may_be_first and not count.is_over:
+            both = {has_gap: self._new_trajectories() for has_gap in (False, True)}
+            self._readings = {gap: (each, each.returns(ids, frames, gap, period)) for gap, each in both.items()}
+            return []
+        return earlier + self._trajectories.returns(ids, frames, count.is_ahead and not may_be_first, period)
 
     def period(self, shape: tuple[int, ...]) -> int:
         """A number of steps that each env's part of a batch is a multiple of, even if that has been flattened."""

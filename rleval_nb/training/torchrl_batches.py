@@ -171,9 +171,8 @@ class TorchRLBatches(EpisodeReader):
         else:
             before, after = ([e.reshape(size // steps, steps, -1) for e in found[name]] for name in ("before", "after"))
             ids = origin.lanes.ids(frames, steps, list(zip(before, after, strict=True)))
-        lowest, period = ids.min(), 1 if found["mask"] else origin.period(shape)
-        if found["mask"] or lowest < 0:  # padding, or the frames that a preempted worker did not collect
+        period = 1 if found["mask"] else origin.period(shape)
+        if found["mask"] or ids.min() < 0:  # padding, or the frames that a preempted worker did not collect
             is_real = (ids >= 0) & found["mask"][0][:, 0] if found["mask"] else ids >= 0
             ids, frames = origin.own_ids(ids[is_real]), frames.only(is_real)
-        has_gap = origin.has_gap(count, lowest)
-        return origin.trajectories.returns(ids, frames, has_gap, period) if len(ids) else ()
+        return origin.returns(ids, frames, count, period) if len(ids) else ()

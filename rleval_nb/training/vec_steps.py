@@ -41,9 +41,10 @@ class VecSteps(EpisodeReader):
         self.rewards = recorded if recorded and self._is_recorded else self.rewards
         model, rows = step.model, len(step.dones)
         follows = model.num_timesteps == self._summed_to + rows
+        if follows and model._last_episode_starts is self._starts:
+            return  # no reset has made new flags, and a learn() that was stopped leaves them one step old
         # An off-policy model makes new flags only when it resets its env, as after set_env.
-        is_off_policy = not hasattr(model, "rollout_buffer")
-        if step.start or (follows and is_off_policy and model._last_episode_starts is not self._starts):
+        if step.start or (follows and not hasattr(model, "rollout_buffer")):
             self._sums = np.zeros(rows)
         elif not follows:
             self._sums = np.full(rows, np.nan)

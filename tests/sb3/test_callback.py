@@ -216,3 +216,16 @@ def test_an_off_policy_models_sums_go_on_only_where_its_episodes_do(evaluator_fo
     if between == "steps without the callback":
         del sims[0].paid[1]
     assert returns_in(evaluator.run.training()) == sims[0].paid + sims[1].paid
+
+
+def test_a_learn_that_was_stopped_just_after_an_episode_goes_on_with_its_sum(evaluator_for):
+    class Stops(BaseCallback):
+        def _on_step(self):
+            return not (sim.paid and sim.steps == 1)
+
+    sim = Counting()
+    model = PPO("MlpPolicy", DummyVecEnv([lambda: sim]), **ON_POLICY, **SMALL)
+    evaluator = evaluator_for(Counting, model, num_trajectories=1)
+    model.learn(99, callback=[Stops(), evaluator.callback()])
+    model.learn(30, callback=evaluator.callback(), reset_num_timesteps=False)
+    assert returns_in(evaluator.run.training()) == sim.paid and len(sim.paid) > 2

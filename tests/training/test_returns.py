@@ -331,8 +331,8 @@ def test_the_same_batch_at_the_same_step_counts_once(evaluator_of, collector_of)
 
 @pytest.mark.parametrize(
     ("skipped", "step_of"),
-    [(2, lambda index: 2 * index), (2, lambda index: index), (1, lambda index: index - 1)],
-    ids=["frames", "batches", "updates"],
+    [(2, lambda index: 2 * index), (2, lambda index: index), (1, lambda index: index - 1), (3, lambda i: 999 + i)],
+    ids=["frames", "batches", "updates", "resumed"],
 )
 def test_a_warm_up_that_ends_within_the_first_episode_leaves_that_one_out(evaluator_of, collector_of, skipped, step_of):
     collector = collector_of(GymWrapper(sim := Counting()), 2)

@@ -201,3 +201,17 @@ def test_a_stopped_loop_starts_afresh_in_a_later_cell_without_a_dashboard(evalua
 
     assert run_cell("while", "1") == [1, 2, 3] and run_cell("a look", "2") == []
     assert run_cell("while", "3") == [4, 5] and run_cell("for", "4", begins_with_a_step=True) == [6, 7, 8]
+
+
+def test_a_first_evaluate_between_the_last_result_and_the_last_tick_undoes_no_confirmation(evaluator_for):
+    evaluator = evaluator_for(Countdown, linear(bias=50), num_trajectories=1, every=100)
+    evaluator.should_stop(target=40), evaluator.tick(100), evaluator.wait(), evaluator.tick(110)
+    evaluator.evaluate(linear(bias=0), step=105)
+    assert evaluator.should_stop(target=40)
+
+
+def test_a_stopped_loop_on_another_thread_starts_afresh_with_a_new_cell(evaluator_for):
+    evaluator = evaluator_for(Countdown, linear(), num_trajectories=1)
+    assert [score(evaluator, step, 1, patience=2) for step in (1, 2, 3)] == [False, False, True]
+    evaluator._buttons._new_cell()
+    assert [score(evaluator, step, 1, patience=2) for step in (4, 5, 6)] == [False, False, True]
