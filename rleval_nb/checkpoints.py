@@ -15,7 +15,7 @@ from rleval_nb.engine.requests import Checkpoint, Score, Tasks
 from rleval_nb.errors import EvaluationError, listed, message_of
 from rleval_nb.records import Finding, is_reward
 from rleval_nb.run.curve import Curve
-from rleval_nb.snapshot import checkpoint_files
+from rleval_nb.snapshot import checkpoint_files, checkpoint_steps
 from rleval_nb.snapshot.capture import Given, Sources
 from rleval_nb.snapshot.contents import Contents
 from rleval_nb.snapshot.snapshot import Snapshot
@@ -27,6 +27,10 @@ _NEWER = Finding(
     "The checkpoint has no normaliser statistics, so its weights were scored with those that training has now. Save "
     "evaluator.snapshot(), which holds both. Or have load give those of that time too: in a dict as for weights_dict, "
     "or as the env of a Stable-Baselines3 model.",
+)
+_RAW = (
+    "The checkpoint was trained under a VecNormalize, and it was given raw observations. Have load give the model with "
+    "its statistics, as in PPO.load(path, VecNormalize.load(statistics_path, venv)). If they were raw, mute this."
 )
 
 
@@ -60,7 +64,8 @@ class Series:
         self._load = load or checkpoint_files.default_load
         found = checkpoint_files.find(paths)
         self._folder = Path(os.path.commonpath([os.path.dirname(os.path.abspath(path)) for path in found]))
-        step_of = step or partial(checkpoint_files.default_step, folder=self._folder)
+        prefix = checkpoint_steps.shared_words(found)
+        step_of = step or partial(checkpoint_steps.default_step, folder=self._folder, prefix=prefix)
         self._steps: dict[Path, int] = {}
         self._errors: dict[Path, Exception] = {}
         for path in found:
@@ -115,10 +120,13 @@ class Series:
         except Exception as error:
             return Score(snapshot=error, step=step, counted=False, tasks=tasks, sources=sources, checkpoint=checkpoint)
         score = Score.of(sources, given, step, tasks)
-        if isinstance(score.snapshot, Snapshot) and _lacks_statistics(
-            contents := score.snapshot._contents, given, sources
-        ):
-            score = replace(score, snapshot=Snapshot(replace(contents, findings=(*contents.findings, _NEWER)), step))
+        if isinstance(score.snapshot, Snapshot):
+            contents = score.snapshot._contents
+            if _lacks_statistics(contents, given, sources):
+                contents = replace(contents, findings=(*contents.findings, _NEWER))
+            elif not contents.statistics and checkpoint_files.had_vec_normalize(path):
+                contents = replace(contents, doubt=_RAW)
+            score = replace(score, snapshot=Snapshot(contents, step))
         is_old = last_trained is not None and (
             min(self._steps.values()) <= last_trained or isinstance(given.policy, Snapshot)
         )

@@ -163,6 +163,12 @@ def test_paths_that_name_nothing_usable_are_refused(evaluator, tmp_path):
             [7, 3_000, 100_000, 500_000, 1_500_000, 2_000_000],
         ),
         (["Ant-v1.500k.zip", "seed3.250k.pt", "step1e5.pt", "m_2e5steps.pt"], [100_000, 200_000, 250_000, 500_000]),
+        (
+            ["step_20_reward_1.5.pt", "epoch=2-step=300-v1.ckpt", "n_steps_3_4000.pt", "3step_50.pt"],
+            [20, 50, 300, 4000],
+        ),
+        (["step_1_500_000.pt", "step_2,000.pt", "step_10_475.0.pt", "m_70_steps_r9.pt"], [10, 70, 2_000, 1_500_000]),
+        (["500/td3_actor.pt", "60/td3_actor.pt"], [60, 500]),
         (["checkpoint-100/policy.pt", "checkpoint-20/policy.pt"], [20, 100]),
     ],
 )
@@ -197,3 +203,10 @@ def test_a_checkpoint_does_not_take_the_place_of_the_weights_given_last(evaluato
     evaluator.evaluate(wrapped(linear(bias=9)), step=10)
     results = evaluator.evaluate_checkpoints(["5"], lambda _: wrapped(linear(bias=1)).state_dict())
     assert scores([*results, evaluator.evaluate(step=20)]) == [(5, 1), (20, 9)]
+
+
+@pytest.mark.parametrize("name", ["td3", "Walker2d", "CartPole-v1"])
+def test_a_digit_in_the_name_of_the_whole_series_is_no_step(evaluator, name):
+    with pytest.warns(RuntimeWarning, match="final.*no number"):
+        results = evaluator.evaluate_checkpoints([f"{name}_{end}.pt" for end in (20, "final")], lambda _: linear())
+    assert [each.step for each in results] == [20]

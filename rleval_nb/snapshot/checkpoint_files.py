@@ -1,14 +1,15 @@
-"""Finds saved weights, puts them in order, and reads them without running anything that is in them."""
+"""Finds saved weights, and reads them without running anything that is in them."""
 
 import glob
 import io
+import json
 import os
 import pickle
 import re
+import textwrap
 import zipfile
 from collections.abc import Iterable
 from contextlib import suppress
-from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
@@ -16,16 +17,12 @@ import safetensors.torch
 import torch
 
 from rleval_nb.errors import EvaluationError, message_of
-from rleval_nb.run.files import DATABASE, SNAPSHOT_NAME, SNAPSHOTS
+from rleval_nb.run.files import DATABASE, SNAPSHOTS
 from rleval_nb.snapshot import files
 from rleval_nb.snapshot.snapshot import Snapshot
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
-# After most words, "1.5" ends a version or a seed and begins the step, and "1e3" is a part of a hash.
-_START = "|".join(["(?<![0-9a-z])", *(f"(?<={word})" for word in ("step", "steps", "iter", "ckpt", "checkpoint"))])
-_END = "(?=step|[^0-9a-z]|$)"
-_NUMBER = re.compile(rf"(?:{_START})[0-9]+(?:\.[0-9]+)?(?:[km]|e\+?[0-9]{{1,2}}){_END}|[0-9]+(?:[km]{_END})?")
 _OWN_LOAD = "For any other format, pass load=, a function from the path to the weights."
 
 
@@ -52,24 +49,14 @@ def find(paths: Paths) -> list[Path]:
     return list({os.path.abspath(name): name for name in names}.values())
 
 
-def _last_number(name: str) -> int | None:
-    """Such as "500k", "1.5M" and "1e5", or plain digits."""
-    if not (found := _NUMBER.findall(name.lower())):
-        return None
-    return int(Decimal(found[-1].replace("k", "e3").replace("m", "e6")))
-
-
-def default_step(path: Path, folder: Path) -> int:
-    """The last number in the name. Failing that a snapshot's own step, or the last in its folders below ``folder``."""
-    stem = path.name if path.suffix[1:2].isdecimal() else path.stem  # ".h5" is no step
-    if not SNAPSHOT_NAME.fullmatch(path.name) and (step := _last_number(stem)) is not None:
-        return step
-    with suppress(Exception):
-        if (step := files.read_step(path)) is not None:
-            return step
-    if (step := _last_number(os.path.relpath(path.parent, folder))) is not None:
-        return step
-    raise EvaluationError("Its name has no number to take as the step. Pass step=, a function from the path to it.")
+def had_vec_normalize(path: Path) -> bool:
+    """Whether it is the zip of a Stable-Baselines3 model that shows signs of having trained under one."""
+    with suppress(OSError, KeyError, ValueError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        data = json.loads(archive.read("data"))
+        # Only an on-policy model keeps that observation for nothing else.
+        is_marked = "buffer_size" not in data and data.get("_last_original_obs") is not None
+        return is_marked or any(path.parent.glob("*vecnormalize*.pkl"))
+    return False
 
 
 def _state_dict(source: Path | io.BytesIO) -> object:
@@ -80,9 +67,8 @@ def _state_dict(source: Path | io.BytesIO) -> object:
         cause = f"holds a pickled {found[1]}, which is never unpickled here" if found else "is no file of plain tensors"
         raise EvaluationError(f"It {cause}. {_OWN_LOAD}") from None
     except Exception as error:
-        raise EvaluationError(
-            f"It is damaged, or no file of torch.save ({message_of(error)[:200]}). {_OWN_LOAD}"
-        ) from None
+        cause = textwrap.shorten(message_of(error), 200, placeholder=" …")
+        raise EvaluationError(f"It is damaged, or no file of torch.save ({cause}). {_OWN_LOAD}") from None
 
 
 def default_load(path: Path) -> object:
@@ -92,7 +78,8 @@ def default_load(path: Path) -> object:
     with path.open("rb") as file:
         head = file.read(9)
     if head[:1] == pickle.PROTO and head[1:2] > b"\x02" and head[8:] != b"{":  # torch.save has only ever used 2
-        raise EvaluationError(f"It is a pickle, which is never unpickled here. Leave it out of paths. {_OWN_LOAD}")
+        cure = "Leave it out of paths. If it has weights or a normaliser's statistics, read it in your own load=."
+        raise EvaluationError(f"It is a pickle, which is never unpickled here. {cure}")
     if head[8:] == b"{":
         return Snapshot.load(path) if files.is_snapshot(path) else safetensors.torch.load_file(path)
     if head.startswith(np.lib.format.MAGIC_PREFIX):
