@@ -332,3 +332,10 @@ def test_a_cost_that_has_appeared_may_vanish_once_the_policy_is_safe(evaluator_f
     unsafe, safe = evaluator.evaluate(linear(bias=2)), evaluator.evaluate()
     assert (unsafe["eval/cost"], unsafe["eval/force"], safe["eval/cost"]) == (2, 3, 0)
     assert "eval/force" not in safe and codes(safe.warnings) == ["unmeasured-metric"]
+
+
+def test_tasks_that_reduce_one_key_in_two_ways_say_so(evaluator_for):
+    tasks = {how: Task(Costly, info_metrics={"cost": how}) for how in ("sum", "max")}
+    evaluator = evaluator_for(tasks, linear(), num_trajectories=1)
+    evaluator.evaluate()
+    assert "cost 3.00 (no interval, sum)" in repr(evaluator) and "cost 2.00 (no interval, max)" in repr(evaluator)

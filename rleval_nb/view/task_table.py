@@ -1,5 +1,6 @@
 """The tasks side by side, at the curve's final result."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from rleval_nb.comparison import compare_evaluations, have_same_seeds
@@ -32,6 +33,14 @@ def _cell(evaluation: Evaluation, key: str) -> Cell:
     return value, "" if value == "–" else interval_text(interval_of(evaluation, key), key)
 
 
+def _info_cell(evaluation: Evaluation, key: str, parts: Sequence[Evaluation]) -> Cell:
+    """It names its reduction if another task has another, since they share a column."""
+    reductions = {each.task: each.provenance.get("info_metrics", {}).get(key) for each in parts}
+    value, remark = _cell(evaluation, key)
+    is_mixed = len(set(reductions.values()) - {None}) > 1
+    return value, ", ".join(filter(None, [remark, reductions[evaluation.task] if is_mixed else None]))
+
+
 def _gap(evaluation: Evaluation, headline: Evaluation) -> Cell:
     if evaluation is headline:
         return "–", "headline"
@@ -55,7 +64,7 @@ def task_table(history: History) -> TaskTable | None:
             rows[failure.task] = TaskRow(failure.task, [], None, f"Failed: {cause[:_MAX_CAUSE]}")
     for each in final.parts:
         bar = [round((value - low) / (high - low), 3) if high > low else 0.5 for value in (*ends[each.task], each.mean)]
-        cells = [_cell(each, "reward"), _gap(each, final), *(_cell(each, key) for key in keys)]
+        cells = [_cell(each, "reward"), _gap(each, final), *(_info_cell(each, key, final.parts) for key in keys)]
         rows[str(each.task)] = TaskRow(str(each.task), cells, bar, "")
     headings = ["Task", "Return", "Gap to the headline", *("Success" if key == "success_rate" else key for key in keys)]
     return TaskTable(f"Tasks at {where(final)}, with 95% intervals", headings, list(rows.values()))

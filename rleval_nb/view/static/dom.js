@@ -35,7 +35,9 @@ export function shorten(text, length) {
 
 // The same, as far as the room demands.
 export function clipped(text, kept) {
-  const [head, tail] = [[...text].slice(0, -kept).join(""), [...text].slice(-kept).join("")];
+  const letters = [...text];
+  const cut = letters.length > kept + 4 ? letters.length - kept : 0; // a shorter head is narrower than its ellipsis
+  const [head, tail] = [letters.slice(0, cut).join(""), letters.slice(cut).join("")];
   return h("span", { class: "rl-clipped", title: text }, head && h("span", {}, head), h("span", {}, tail));
 }
 

@@ -59,6 +59,7 @@ export function tasksView(store, plots) {
     const [title, headings, rows] = taskTable;
     caption.textContent = title;
     element.classList.toggle("rl-many", rows.length > 5 || headings.length > 5 || rows.some(([name]) => name.length > 18));
+    element.classList.toggle("rl-crowded", headings.length > 6);
     element.style.setProperty("--rl-name", `${Math.min(50, Math.max(...rows.map(([name]) => name.length))) + 7}ch`);
     refill(scroll, [taskTable, store.taskName, store.figures.tasks?.traces.length], () => table(store, taskTable));
     arrange(element, [figure, store.figures.tasks && plots.element("tasks", { context: { layout: { showlegend: false } } })].filter(Boolean));
