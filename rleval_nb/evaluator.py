@@ -334,6 +334,9 @@ class Evaluator(Wiring):
         from rleval_nb.sb3_callback import Calls, EvaluatorCallback
 
         rule = options.check_target(target), options.optional_number("patience", patience, 1)
+        if self._every is None and rule != (None, None):
+            text = "Without every=, only the final policy is scored, too late for target or patience. Pass every=."
+            self._journal.report(Finding("ignored-argument", text), once=True)
         calls = Calls(self._begin_learning, self.tick, partial(self.should_stop, *rule), self._end_learning)
         return EvaluatorCallback(self._journal, calls)
 
@@ -348,7 +351,7 @@ class Evaluator(Wiring):
             paths: A pattern such as "ckpt/*.pt", a folder, or a list of files.
             load: Gives what ``weights`` or ``weights_dict`` takes. The default reads a Snapshot, safetensors, a state
                 dict with ``weights_only=True``, the policy in a Stable-Baselines3 zip, or a NumPy array.
-            step: Gives a file's step. The default is the last number in its name.
+            step: Gives a file's step. The default is the number that its name calls a step, or else the last.
 
         Raises:
             FileNotFoundError, ValueError: There is no file, or none has a step.

@@ -5,6 +5,7 @@ import json
 import math
 import numbers
 import re
+import reprlib
 import sys
 import threading
 import zlib
@@ -202,7 +203,7 @@ def check_timeout(timeout: object) -> float | None:
 
 def _real(name: str, value: object, kind: str) -> float:
     if isinstance(number := _scalar(value), bool) or not isinstance(number, numbers.Real):
-        raise TypeError(f"{name} must be {kind} or None, not {value!r}.")
+        raise TypeError(f"{name} must be {kind} or None, not {reprlib.repr(value)}.")
     return float(number)
 
 

@@ -42,7 +42,7 @@ class _Streak:
             if (ranked := rank(each, self._key)) > self._best:
                 self._best, self._length = ranked, 0
             elif each.id > self._floor and each.step > self.warm_up and each.provenance.get("request") != "click":
-                self._length += 1
+                self._length += self._best[0] > -math.inf  # there is no best to beat while the key has no number
         return self._length
 
 

@@ -15,9 +15,11 @@ from rleval_nb.snapshot.training import Training
 from rleval_nb.training.base import EpisodeReader
 
 _PATIENCE = 20_000  # infos without an episode, before that is mentioned
+_PATIENCE_UNRECORDED = 1_500  # if the env has no recorder that is known. One of the user's own may still report
 _NO_RECORDER = (
     "No training episode has been found in the infos given to tick. Wrap the training env in RecordEpisodeStatistics, "
-    "beneath any wrapper that changes rewards, and pass the info of each step."
+    "beneath any wrapper that changes rewards, and pass the info of each step, not that of a reset. Losses and other "
+    "numbers go in scalars=."
 )
 _LOST_SUMS = (
     "Some training episodes were left out. With autoreset disabled, resetting one sub-env makes Gymnasium's vector "
@@ -101,7 +103,7 @@ class GymInfos(EpisodeReader):
         super().__init__(training, warn)
         route = training.reward_route() if training else None
         self.rewards = (route and route.recorded) or UNKNOWN
-        self._unseen = 0
+        self._unseen, self._patience = 0, _PATIENCE_UNRECORDED if route and not route.recorded else _PATIENCE
         self._step, self._last = -1, list[Mapping[str, Any]]()  # the last records
         recorders = instances_of(RecordEpisodeStatistics) if route is None or route.recorded else []
         forgetful = (each for each in recorders if vars(each).get("_autoreset_mode") is AutoresetMode.DISABLED)
@@ -140,7 +142,7 @@ class GymInfos(EpisodeReader):
             each.look()
         if self._unseen >= 0:
             self._unseen += 1
-            has_ended = isinstance(selected, Mapping) and "final_obs" in selected
-            if has_ended or self._unseen == _PATIENCE:
+            is_telling = isinstance(selected, Mapping) and ("final_obs" in selected or "loss" in selected)
+            if is_telling or self._unseen == self._patience:
                 self.warn(_NO_RECORDER)
         return ()

@@ -9,6 +9,16 @@ _CUT_SHORT = (
     "The collector marks the end of each batch as truncated, and the first of those were taken for whole episodes. "
     "Pass the collector as train_env."
 )
+_OUT_OF_ORDER = (
+    "In tick's batch, episodes go on after their end, so the training return may be wrong. Pass the batch before it "
+    "is shuffled, and not a sample of a replay buffer."
+)
+
+
+def _is_shuffled(names: list[int], done: np.ndarray) -> bool:
+    """Whether a trajectory that has ended comes back after another. Some envs keep one id over several episodes."""
+    last = {name: piece for piece, name in enumerate(names)}
+    return any(last[names[piece]] > piece and names[piece + 1] != names[piece] for piece in done.nonzero()[0])
 
 
 class Frames(NamedTuple):
@@ -78,7 +88,9 @@ class Trajectories:
         known, truncated = self._open.keys() | self._truncated.keys(), {}
         # Any other piece is a whole episode.
         edges = {*(may_be_cut | ~(done & follows_end)).nonzero()[0].tolist(), *map(names.index, known & {*names})}
-        for piece in sorted(edges) if len({*names}) == len(names) else range(len(names)):
+        if (has_repeats := len({*names}) < len(names)) and not self._marks_cuts and _is_shuffled(names, done):
+            self._warn(_OUT_OF_ORDER)
+        for piece in range(len(names)) if has_repeats else sorted(edges):
             name, start, end = names[piece], starts[piece], ends[piece]
             counts = (
                 (None, None) if frames.counts_after is None else (frames.counts_before[start], frames.counts_after[end])

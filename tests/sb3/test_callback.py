@@ -229,3 +229,20 @@ def test_a_learn_that_was_stopped_just_after_an_episode_goes_on_with_its_sum(eva
     model.learn(99, callback=[Stops(), evaluator.callback()])
     model.learn(30, callback=evaluator.callback(), reset_num_timesteps=False)
     assert returns_in(evaluator.run.training()) == sim.paid and len(sim.paid) > 2
+
+
+@pytest.mark.parametrize("kind", [PPO, SAC])
+@pytest.mark.parametrize("wrap", [VecNormalize, lambda env: env], ids=["normalised", "raw"])
+def test_a_zip_that_trained_under_a_normaliser_is_not_scored_raw_in_silence(evaluator_for, tmp_path, kind, wrap):
+    options = SMALL | (ON_POLICY if kind is PPO else {"buffer_size": 99})
+    saver = CheckpointCallback(9, str(tmp_path), save_vecnormalize=kind is SAC)
+    kind("MlpPolicy", wrap(make_vec_env(pendulum)), **options).learn(9, callback=saver)
+    evaluator = evaluator_for(pendulum, kind("MlpPolicy", pendulum(), **options), num_trajectories=1)
+    (result,) = evaluator.evaluate_checkpoints(tmp_path / "*_9_steps.zip")
+    assert codes(result.warnings) == ["unknown-normalizer"] * (wrap is VecNormalize)
+
+
+def test_a_target_without_every_is_warned_of(evaluator_for):
+    model = PPO("MlpPolicy", pendulum(), **ON_POLICY, **SMALL)
+    with pytest.warns(RuntimeWarning, match="too late for target or patience. Pass every="):
+        model.learn(1, callback=evaluator_for(pendulum, model, num_trajectories=1).callback(target=5))

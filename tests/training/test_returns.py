@@ -348,3 +348,19 @@ def test_the_same_info_at_the_same_step_counts_once(evaluator_of):
         info["episode"] = episode
         evaluator.tick(step, info), evaluator.tick(step, info)
     assert returns(evaluator) == [3, 3, 4]
+
+
+def test_a_shuffled_batch_is_warned_of(evaluator_of, collector_of):
+    batch = next(iter(collector_of(GymWrapper(Counting()), 50)))
+    with pytest.warns(RuntimeWarning, match="before it is shuffled"):
+        evaluator_of().tick(1, batch[torch.randperm(50, generator=torch.Generator().manual_seed(0))])
+
+
+def test_losses_in_the_place_of_the_batch_are_warned_of_at_once(evaluator_of):
+    with pytest.warns(RuntimeWarning, match="go in scalars="):
+        evaluator_of().tick(1, {"loss": 0.5})
+
+
+def test_an_env_without_a_recorder_is_soon_warned_of(evaluator_of):
+    with pytest.warns(RuntimeWarning, match="Wrap the training env"):
+        feed(evaluator_of(train_env=Counting()), [{}] * 1_500)

@@ -215,3 +215,10 @@ def test_a_stopped_loop_on_another_thread_starts_afresh_with_a_new_cell(evaluato
     assert [score(evaluator, step, 1, patience=2) for step in (1, 2, 3)] == [False, False, True]
     evaluator._buttons._new_cell()
     assert [score(evaluator, step, 1, patience=2) for step in (4, 5, 6)] == [False, False, True]
+
+
+@pytest.mark.filterwarnings("ignore:.*task-failed")
+def test_patience_does_not_run_out_on_a_key_that_has_had_no_number(evaluator_for):
+    tasks = {"nominal": Countdown, "broken": lambda: 1 / 0}
+    evaluator = evaluator_for(tasks, linear(), num_trajectories=1, best_by="broken/reward")
+    assert not any(score(evaluator, step, 1, patience=2) for step in (1, 2, 3, 4))
