@@ -107,7 +107,7 @@ class EvaluatorCallback(BaseCallback):
         self._calls.begin(self.model)
         self._seen = len(self._journal.history.evaluations)
         self._scalars, self._start = _Scalars(self.logger, self._journal), bool(np.all(self.model._last_episode_starts))
-        self._start &= self.num_timesteps == 0 or hasattr(self.model, "rollout_buffer")  # others never update those
+        self._start &= self.num_timesteps == 0 or sb3.is_on_policy(self.model)  # others never update those
 
     def _on_rollout_start(self) -> None:
         """The update has just been logged."""

@@ -53,10 +53,13 @@ def model_of(policy: object) -> Any:
     return _models[policy]()
 
 
+def is_on_policy(model: Any) -> bool:
+    return hasattr(model, "rollout_buffer")
+
+
 def has_lost_its_normalizer(model: Any) -> bool:
     """An on-policy model keeps an unnormalised observation only under a VecNormalize, and saves it."""
-    is_on_policy = hasattr(model, "rollout_buffer")
-    return is_on_policy and model._last_original_obs is not None and model.get_vec_normalize_env() is None
+    return is_on_policy(model) and model._last_original_obs is not None and model.get_vec_normalize_env() is None
 
 
 def _unless_stock(stand_in: Callable[..., object], original: Callable[..., object], *args: Any, **kwargs: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rleval_nb.adapters import sb3
 from rleval_nb.envs.reward_routes import NORMALIZED, OWN, UNKNOWN, read_route
 from rleval_nb.snapshot.training import Training
 from rleval_nb.training.base import EpisodeReader
@@ -44,7 +45,7 @@ class VecSteps(EpisodeReader):
         if follows and model._last_episode_starts is self._starts:
             return  # no reset has made new flags, and a learn() that was stopped leaves them one step old
         # An off-policy model makes new flags only when it resets its env, as after set_env.
-        if step.start or (follows and not hasattr(model, "rollout_buffer")):
+        if step.start or (follows and not sb3.is_on_policy(model)):
             self._sums = np.zeros(rows)
         elif not follows:
             self._sums = np.full(rows, np.nan)
