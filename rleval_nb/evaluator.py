@@ -21,7 +21,7 @@ from rleval_nb import options, task
 from rleval_nb.checkpoints import Series
 from rleval_nb.engine import subscribers
 from rleval_nb.engine.backlog import BUSY_POLICIES
-from rleval_nb.engine.engine import Refused, WasCancelled
+from rleval_nb.engine.engine import Refused
 from rleval_nb.engine.requests import CONFIRMATION_EPISODES, Confirm, Replay, Request, Score
 from rleval_nb.engine.scoring import Scorer, episode_table
 from rleval_nb.errors import EvaluationError, require_extra
@@ -34,7 +34,6 @@ from rleval_nb.snapshot.capture import Given, Sources, WeightsLike
 from rleval_nb.snapshot.checkpoint_files import Paths
 from rleval_nb.snapshot.snapshot import Snapshot
 from rleval_nb.view import kernel
-from rleval_nb.view.progress_bar import files_bar
 from rleval_nb.view.summary import as_text
 from rleval_nb.wiring import WeightsDict, Wiring
 from rleval_nb.workers.backends import BACKENDS, Backend
@@ -356,24 +355,7 @@ class Evaluator(Wiring):
         Raises:
             FileNotFoundError, ValueError: There is no file, or none has a step.
         """
-        series, results = Series(paths, load, step), list[Result]()
-        self._presenter.display_once()
-        if (doubt := series.shared_steps()) is not None:
-            self._journal.report(doubt)
-        cancels = self._buttons.cancels
-        self._wait_for_earlier()  # training's pending results decide whether these make the curve
-        with files_bar(len(series)) as advance, suppress(WasCancelled):
-            for read in series.requests(self._sources, self._tasks, self._journal.history.curve):
-                try:
-                    results.append(self._run._result(self._score_file(read, cancels).summary()))
-                except WasCancelled:
-                    raise
-                except EvaluationError:
-                    pass
-                self._warn()
-                advance()
-        self._presenter.refresh_fallback()
-        return results
+        return self._score_series(Series(paths, load, step))
 
     def poll(self, timeout: float | None = 0) -> Result | None:
         """The oldest unread result of a ``trigger_eval``, or None if none comes within ``timeout`` seconds."""

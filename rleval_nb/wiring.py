@@ -14,6 +14,7 @@ from tensordict import TensorDictBase
 
 from rleval_nb import options
 from rleval_nb.buttons import Buttons
+from rleval_nb.checkpoints import Series
 from rleval_nb.engine import endings, subscribers
 from rleval_nb.engine.backlog import Origin
 from rleval_nb.engine.engine import Engine, Refused, WasCancelled
@@ -24,13 +25,14 @@ from rleval_nb.envs.instances import IS_TRAINING_ENV
 from rleval_nb.envs.registry import is_env
 from rleval_nb.errors import EvaluationError
 from rleval_nb.records import Evaluation, Event, Takeover
+from rleval_nb.result import Result
 from rleval_nb.run import opening
 from rleval_nb.runs import Run
 from rleval_nb.snapshot.capture import Given, Sources
 from rleval_nb.snapshot.snapshot import Snapshot
 from rleval_nb.training.tracker import Tracker
 from rleval_nb.view.display import Presenter
-from rleval_nb.view.progress_bar import progress_bar
+from rleval_nb.view.progress_bar import files_bar, progress_bar
 from rleval_nb.workers.backends import Backend
 
 WeightsDict = Mapping[str, object]
@@ -123,6 +125,26 @@ class Wiring:
         self._warn()
         return value
 
+    def _score_series(self, series: Series) -> list[Result]:
+        self._presenter.display_once()
+        if (doubt := series.shared_steps()) is not None:
+            self._journal.report(doubt)
+        engine, cancels, results = self._engine, self._buttons.cancels, list[Result]()
+        # Training's pending results decide whether these make the curve. A loop on another thread may never run out.
+        engine.wait_until(partial(engine.has_served, engine.submitted), None, self._meanwhile)
+        with files_bar(len(series)) as advance, suppress(WasCancelled):
+            for read in series.requests(self._sources, self._tasks, self._journal.history.curve):
+                try:
+                    results.append(self._run._result(self._score_file(read, cancels).summary()))
+                except WasCancelled:
+                    raise
+                except EvaluationError:
+                    pass
+                self._warn()
+                advance()
+        self._presenter.refresh_fallback()
+        return results
+
     def _score_file(self, read: Callable[[], Score], cancels: int) -> Evaluation:
         """A cancel while the file is read finds no request, so it shows only in the count."""
         request = read()
@@ -161,10 +183,6 @@ class Wiring:
         self._engine.wait_until(lambda: not self._engine.pending, timeout, self._meanwhile)
         self._journal.gather()
         self._presenter.refresh_fallback()
-
-    def _wait_for_earlier(self) -> None:
-        """Not for later requests, which a loop on another thread may never run out of."""
-        self._engine.wait_until(partial(self._engine.has_served, self._engine.submitted), None, self._meanwhile)
 
     def _end(self, reason: str, timeout: float | None, waits: bool = True, restores: bool = True) -> None:
         had_dashboard = self._presenter.is_displayed
