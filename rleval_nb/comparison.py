@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from rleval_nb import stats
-from rleval_nb.records import Evaluation, Finding
+from rleval_nb.records import NO_SEED, Evaluation, Finding
 
 FEW_RUNS = 5
 
@@ -51,7 +51,7 @@ def _settings_warnings(evaluations: Sequence[Evaluation]) -> tuple[str, ...]:
 
 
 def have_same_seeds(a: Evaluation, b: Evaluation) -> bool:
-    return np.array_equal(a.episodes["seed"], b.episodes["seed"])
+    return np.array_equal(a.episodes["seed"], b.episodes["seed"]) and a.episodes["seed"][0] != NO_SEED
 
 
 def compare_evaluations(a: Evaluation, b: Evaluation, paired: bool | None = None) -> Comparison:

@@ -23,6 +23,7 @@ FEATURE_GROUPS = 64
 
 SUCCESS_FIELDS = ("succeeded", "succeeded_at_end")
 _FLAGS = ("terminated", "truncated", *SUCCESS_FIELDS)
+NO_SEED = -1  # of an episode in another tool's log
 EPISODE = np.dtype([("seed", "<i8"), ("return", "<f8"), ("length", "<i8"), *((name, "?") for name in _FLAGS)])
 
 

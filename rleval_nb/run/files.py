@@ -4,6 +4,7 @@ import os
 import re
 import secrets
 import shutil
+import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ ROLLBACK_JOURNAL = f"{DATABASE}-journal"
 LOCK = "writer.lock"
 SNAPSHOTS = "snapshots"
 APPLICATION_ID = b"RLEV"
+_CLOCK_SECONDS = 2  # the coarsest tick of a file system's clock
 
 # A snapshot's file or its draft, with the token of the evaluator that wrote it.
 SNAPSHOT_NAME = re.compile(r"\d+-(?P<token>[0-9a-f]{12})\.safetensors(?P<draft>\.[0-9a-f]{12}\.tmp)?")
@@ -29,6 +31,17 @@ def checksum_of(path: Path) -> int:
         while chunk := file.read(2**20):
             checksum = zlib.crc32(chunk, checksum)
     return checksum
+
+
+def stamp_of(*paths: Path) -> object:
+    """Equal for as long as the files are. None while they are so new that a further change might leave it as it is."""
+    try:
+        stats = [path.stat() for path in paths]
+    except OSError as error:
+        return str(error)
+    if any(abs(time.time() - each.st_mtime) < _CLOCK_SECONDS for each in stats):
+        return None
+    return [(each.st_ino, each.st_size, each.st_mtime_ns) for each in stats]
 
 
 def _sync(path: Path) -> None:

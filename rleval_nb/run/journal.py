@@ -28,6 +28,7 @@ class Journal:
         self.mute = mute
         self.status = Status()
         self.problem: Notice | None = None  # with the folder, for as long as it lasts
+        self.training_fault: str | None = None  # why the training curves could not be read
         self._reported: deque[Notice] = deque(maxlen=5)
         self._subscribers: dict[Callable[[Event], object], str] = {}
 

@@ -11,18 +11,34 @@ from rleval_nb.run.journal import Journal
 from rleval_nb.run.store import OtherRun, Store
 
 
-class Reader(Journal):
-    """It stays with the run that it opened, whatever becomes of the folder."""
-
+class ReadOnly(Journal):
     is_reader = True
+
+    def __init__(self, store: Store | None) -> None:
+        super().__init__(store)
+        self._lock = threading.RLock()
+
+    def add(self, *events: StoredEvent) -> None:
+        """In memory alone, so a baseline lasts as long as this reader."""
+        for event in events:
+            with self._lock:
+                self.history.add(event)
+            self.publish(event)
+
+    def pin(self, evaluation: Evaluation) -> None:
+        raise StoreError("A run from load_run is read-only. Pin through an Evaluator with this run_dir.")
+
+
+class Reader(ReadOnly):
+    """It stays with the run that it opened, whatever becomes of the folder."""
 
     def __init__(self, folder: Path) -> None:
         self._store = Store(folder.parent if folder.name == DATABASE else folder)
         if not self._store.exists:
-            raise FileNotFoundError(f"There is no run in {folder}. Pass a folder that was given as run_dir.")
+            cure = "Pass a folder that was given as run_dir, or has an evaluations.npz. Study reads a folder of runs."
+            raise FileNotFoundError(f"There is no run in {folder}. {cure}")
         super().__init__(self._store)
         self._stored: list[StoredEvent] = []
-        self._lock = threading.RLock()
         self.refresh()
 
     def _read(self) -> list[StoredEvent]:
@@ -50,13 +66,3 @@ class Reader(Journal):
                 history.files = {each.result_id: each for each in format_1.snapshot_files(self._store, history)}
             for event in news:
                 self.publish(event)
-
-    def add(self, *events: StoredEvent) -> None:
-        """For a baseline, which lasts as long as this reader."""
-        for event in events:
-            with self._lock:
-                self.history.add(event)
-            self.publish(event)
-
-    def pin(self, evaluation: Evaluation) -> None:
-        raise StoreError("A run from load_run is read-only. Pin through an Evaluator with this run_dir.")

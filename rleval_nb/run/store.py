@@ -4,8 +4,8 @@ import json
 import os
 import sqlite3
 import sys
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
 from zlib import crc32
 
@@ -29,6 +29,9 @@ CREATE TABLE events (
     checksum INTEGER NOT NULL
 );
 """
+_SELECT = "SELECT position, kind, body, arrays, checksum FROM events"
+_Row = tuple[int, str, str, bytes, int]
+_UNSCORED = ("replay", "training", "snapshots")
 _LAST_TIMED = """
 SELECT position, body FROM events WHERE position <= ? AND kind IN ('opening', 'evaluation', 'failure')
 ORDER BY position DESC LIMIT 1
@@ -113,20 +116,13 @@ class Store:
         cure = "Restore it from a backup, or use another folder."
         return StoreError(f"The run in {self.folder} is damaged: {reason}. {cure}")
 
-    def read(self, known: Sequence[StoredEvent]) -> list[StoredEvent]:
-        """The events that follow the ``known`` ones. Of a large run only the next, and then it ``has_more``."""
+    @contextmanager
+    def _reading(self) -> Iterator[sqlite3.Connection]:
         try:
             with closing(self._connect(_READING_SECONDS)) as connection:
                 connection.execute("BEGIN")
                 self._check_format(connection)
-                self._check_lineage(connection, known)
-                query = "SELECT position, kind, body, arrays, checksum FROM events WHERE position > ? ORDER BY position"
-                rows, size = [], 0
-                with closing(connection.execute(query, (len(known),))) as cursor:
-                    while size < _READ_BYTES and (row := cursor.fetchone()):
-                        rows.append(row)
-                        size += sys.getsizeof(row[3])
-                self.has_more = size >= _READ_BYTES
+                yield connection
         except sqlite3.Error as error:
             name = getattr(error, "sqlite_errorname", "")
             if name.startswith(("SQLITE_BUSY", "SQLITE_CANTOPEN", "SQLITE_READONLY", "SQLITE_IOERR")):
@@ -134,15 +130,35 @@ class Store:
             if name == "SQLITE_NOTADB":
                 raise self._foreign("it is not an SQLite database, or its header is damaged") from error
             raise self._damaged(error) from error
-        events = []
-        for expected, (position, kind, body, arrays, checksum) in enumerate(rows, len(known) + 1):
-            try:
-                if position != expected or checksum != _checksum(kind, body, arrays):
-                    raise ValueError("it is missing, or its checksum is wrong")
-                events.append(codec.decode(kind, body, arrays))
-            except (ValueError, TypeError, KeyError, AttributeError, IndexError, StopIteration, RuntimeError) as error:
-                raise self._damaged(f"event {expected} is unreadable ({error})") from error
-        return events
+
+    def _decoded(self, expected: int, row: _Row) -> StoredEvent:
+        position, kind, body, arrays, checksum = row
+        try:
+            if position != expected or checksum != _checksum(kind, body, arrays):
+                raise ValueError("it is missing, or its checksum is wrong")
+            return codec.decode(kind, body, arrays)
+        except (ValueError, TypeError, KeyError, AttributeError, IndexError, StopIteration, RuntimeError) as error:
+            raise self._damaged(f"event {expected} is unreadable ({error})") from error
+
+    def read(self, known: Sequence[StoredEvent]) -> list[StoredEvent]:
+        """The events that follow the ``known`` ones. Of a large run only the next, and then it ``has_more``."""
+        with self._reading() as connection:
+            self._check_lineage(connection, known)
+            rows, size = [], 0
+            with closing(connection.execute(f"{_SELECT} WHERE position > ? ORDER BY position", (len(known),))) as cursor:
+                while size < _READ_BYTES and (row := cursor.fetchone()):
+                    rows.append(row)
+                    size += sys.getsizeof(row[3])
+            self.has_more = size >= _READ_BYTES
+        return [self._decoded(expected, row) for expected, row in enumerate(rows, len(known) + 1)]
+
+    def read_scores(self) -> list[StoredEvent]:
+        """What a study needs of a run: all but its videos, training curves and snapshots."""
+        with self._reading() as connection:
+            rows = connection.execute(f"{_SELECT} WHERE kind NOT IN {_UNSCORED} ORDER BY position").fetchall()
+            if connection.execute("SELECT count(*) < max(position) FROM events").fetchone() == (1,):
+                raise self._damaged("an event is missing")
+        return [self._decoded(row[0], row) for row in rows]
 
     def write(self, events: Sequence[StoredEvent], patience: float) -> None:
         """Adds durably those of the run's ``events`` that it lacks: all of them, or none.

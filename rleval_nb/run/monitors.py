@@ -1,0 +1,89 @@
+"""Stable-Baselines3's Monitor files, as one curve of training's episodes."""
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from rleval_nb.errors import StoreError
+
+_COLUMNS = ("r", "l", "t")
+_HEADER = re.compile(r'^[\s",;|]*?r[" ]*([,;\t|])[" ]*l[" ]*\1[" ]*t\b.*$', re.IGNORECASE | re.MULTILINE)
+# Not parsed as JSON, because a spreadsheet cuts the comment into cells and doubles its quotes.
+_START = re.compile(r't_start"*:\s*(\d+(?:\.\d+)?)')
+_MIN_SESSION = 20  # episodes, on average. More frequent returns of t mean that the rows were sorted
+
+
+def _fault(path: Path, reason: str) -> StoreError:
+    return StoreError(f"The Monitor file {path} gives no training curve: {reason}.")
+
+
+def _cells(path: Path, text: str, header: re.Match[str]) -> pd.DataFrame:
+    """As text, by line number."""
+    first_line = text.count("\n", 0, start := text.rfind("\n", 0, header.start(1)) + 1) + 1
+    try:
+        table = pd.read_csv(
+            io.StringIO(text[start:]), sep=header[1], header=None, dtype=str, na_filter=False, skip_blank_lines=False
+        )
+    except (pd.errors.ParserError, csv.Error) as error:
+        reason = f"counting from its header on line {first_line}, {str(error).strip().rpartition('error: ')[2]}"
+        raise _fault(path, f"{reason}. Mend or remove that row") from error
+    table = table.apply(lambda column: column.str.strip()).set_axis(table.index + first_line)
+    names = table.iloc[0].str.lower().tolist()
+    cells = table.iloc[1:, [names.index(name) for name in _COLUMNS if name in names]]
+    if cells.shape[1] < len(_COLUMNS):
+        raise _fault(path, f"line {first_line} lacks one of the columns r, l and t. Restore its header")
+    return cells.set_axis(list(_COLUMNS), axis=1)[(cells != "").any(axis=1).to_numpy()]
+
+
+def _numbers(path: Path, cells: pd.DataFrame, separator: str) -> pd.DataFrame:
+    # Beside a point, or between commas, a comma could as well part the thousands.
+    has_points = any(cells[name].str.contains(".", regex=False).any() for name in _COLUMNS)
+    marks_decimals = not has_points and (separator != "," or cells["t"].str.contains(r",\d{4}").any())
+    written = cells.replace(",", ".", regex=True) if marks_decimals else cells
+    numbers = written.apply(pd.to_numeric, errors="coerce").astype(float)
+    is_bad = {
+        "r": numbers["r"].isna() & (cells["r"].str.lower() != "nan"),  # as Monitor writes a diverged episode
+        "l": ~cells["l"].str.fullmatch(r"0*[1-9]\d{0,11}([.,](0|00|0{4,}))?"),
+        "t": ~np.isfinite(numbers["t"]),
+    }
+    for name, bad in is_bad.items():
+        if (bad := bad | (numbers[name].isna() & (name == "l"))).any():
+            line, kind = bad.idxmax(), "a whole number of steps" if name == "l" else "a plain number"
+            cure = "Write it without thousands separators, or remove the row"
+            raise _fault(path, f"{name} on line {line} is {cells[name][line][:40]!r}, which is not {kind}. {cure}")
+    return numbers
+
+
+def _episodes(path: Path, needs_start: bool) -> tuple[np.ndarray, str | None]:
+    """Rows of return, length and the time of the end. With a doubt about their order, if there is one."""
+    text = path.read_text(encoding="utf-8-sig", errors="replace")
+    if not text.strip():  # as in the moment of its making
+        return np.zeros((0, 3)), None
+    if (header := _HEADER.search(text)) is None:
+        raise _fault(path, "no line starts with the columns r, l and t. Save it as CSV in UTF-8, with that header")
+    start = _START.search(text, 0, header.end())
+    if start is None and needs_start:
+        raise _fault(path, "its first line with t_start is gone, which orders it among the others. Restore that line")
+    numbers = _numbers(path, _cells(path, text, header), header[1])
+    episodes, doubt = numbers.to_numpy(copy=True), None
+    times = episodes[:, 2]
+    if 0 < len(restarts := np.flatnonzero(np.diff(times) < 0)) <= max(1, len(times) / _MIN_SESSION):
+        line = numbers.index[restarts[0] + 1]
+        doubt = f"In {path}, t goes back on line {line}, as when training is resumed, so the rows keep their order."
+        doubt += " If they were sorted or moved, sort them by t."
+        times[1:] += np.cumsum(np.where(np.diff(times) < 0, times[:-1], 0))
+    times += float(start[1]) if start else 0
+    return episodes, doubt
+
+
+def training_returns(paths: Sequence[Path]) -> tuple[np.ndarray, np.ndarray, str | None]:
+    """The steps and the returns of all envs' episodes, in the order in which they ended, and any doubt about that."""
+    parts, doubts = zip(*(_episodes(path, len(paths) > 1) for path in paths), strict=True)
+    episodes = np.concatenate(parts)
+    returns, lengths, _ = episodes[np.argsort(episodes[:, 2], kind="stable")].T
+    return lengths.astype(np.int64).cumsum(), returns.copy(), next(filter(None, doubts), None)

@@ -1,0 +1,111 @@
+"""The folder that Stable-Baselines3's EvalCallback writes, as the events of a run. Nothing is unpickled."""
+
+import re
+import zipfile
+import zlib
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from rleval_nb.errors import StoreError
+from rleval_nb.records import EPISODE, NO_SEED, SUCCESS_FIELDS, Evaluation, Failure, Finding, Opening
+
+EVALUATIONS = "evaluations.npz"
+MAX_BYTES = 256 * 2**20  # unpacked
+UNKNOWN_ENV = "env"
+
+_ZOO_FOLDER = re.compile(r"(?P<env>.+-v\d+)_\d+(_[0-9a-f-]{36})?")
+_ENV_ID = re.compile(r'env_id"*:\s*"+([^"]+)"')
+_MONITOR = re.compile(r"(?![.~]).*monitor\.csv", re.IGNORECASE)  # but no editor's or file system's own file
+_LOG_FOLDERS = {"eval", "evals", "evaluation", "evaluations", "eval_log", "eval_logs", "results"}
+_SOURCE = {"source": "Stable-Baselines3's evaluations.npz"}
+
+
+def home_of(folder: Path) -> Path:
+    """The folder that stands for the run, where EvalCallback has one of its own inside that."""
+    return folder.parent if folder.name.lower() in _LOG_FOLDERS else folder
+
+
+def monitors_of(folder: Path) -> list[Path]:
+    for place in dict.fromkeys([folder, home_of(folder)]):
+        with suppress(OSError):
+            if found := sorted(each for each in place.iterdir() if _MONITOR.fullmatch(each.name)):
+                return found
+    return []
+
+
+def _env_of(folder: Path) -> str:
+    if zoo := _ZOO_FOLDER.fullmatch(home_of(folder).name):
+        return zoo["env"]
+    for path in monitors_of(folder):
+        with suppress(OSError), path.open(encoding="utf-8-sig", errors="replace") as file:
+            if (found := _ENV_ID.search(file.read(1_000))) and found[1] != "None":
+                return found[1]
+    return UNKNOWN_ENV
+
+
+def _fault(path: Path, reason: object) -> StoreError:
+    return StoreError(f"{path} cannot be read: {reason}. Use the file as EvalCallback wrote it.")
+
+
+def _arrays(path: Path) -> dict[str, np.ndarray | None]:
+    """None for one that holds pickled objects."""
+    arrays: dict[str, np.ndarray | None] = {}
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(each.file_size for each in archive.infolist()) > MAX_BYTES:
+                raise _fault(path, f"it unpacks to more than the limit of {MAX_BYTES >> 20} MB")
+            for name in ("timesteps", "results", "ep_lengths", "successes"):
+                with suppress(KeyError), archive.open(f"{name}.npy") as member:
+                    try:
+                        arrays[name] = np.lib.format.read_array(member, allow_pickle=False)
+                    except ValueError as error:
+                        if "allow_pickle" not in str(error):
+                            raise
+                        arrays[name] = None
+    except (OSError, ValueError, EOFError, MemoryError, NotImplementedError, zipfile.BadZipFile, zlib.error) as error:
+        raise _fault(path, f"it is damaged or still being written ({error})") from error
+    return arrays
+
+
+def _table(path: Path, arrays: dict[str, np.ndarray | None], name: str, rows: int | None = None) -> np.ndarray:
+    """By evaluation and episode. Old files have a third axis, of one."""
+    if name not in arrays:
+        raise _fault(path, f"it has no array '{name}'")
+    if (array := arrays[name]) is None:
+        raise _fault(path, f"'{name}' holds Python objects, and a stored file is never unpickled")
+    if array.dtype.kind not in "biuf" or not array.ndim or array.shape[2:] not in ((), (1,)) or 0 in array.shape[1:]:
+        raise _fault(path, f"'{name}' is not a table of numbers, but {array.dtype} of shape {array.shape}")
+    if rows not in (None, len(array)):
+        raise _fault(path, f"it has {rows} timesteps, and {len(array)} rows of '{name}'")
+    return array.reshape(len(array), array.shape[1] if array.ndim > 1 else 1)
+
+
+def read_events(folder: Path) -> tuple[Opening, list[Evaluation | Failure]]:
+    """The evaluations are not numbered yet. One with a return that is not finite is a failure."""
+    arrays = _arrays(path := folder / EVALUATIONS)
+    steps = _table(path, arrays, "timesteps")
+    if steps.shape[1] != 1 or not np.all((steps >= 0) & (steps < 2.0**63) & (steps == steps.round())):
+        raise _fault(path, "'timesteps' is not a list of steps")
+    returns, lengths = (_table(path, arrays, name, len(steps)) for name in ("results", "ep_lengths"))
+    if lengths.shape != returns.shape or not np.isfinite(lengths).all():
+        raise _fault(path, "'ep_lengths' does not have a length for each of 'results'")
+    episodes, notes = np.zeros(returns.shape, EPISODE), tuple[str, ...]()
+    episodes["seed"], episodes["return"], episodes["length"] = NO_SEED, returns, lengths
+    settings: dict[str, object] = {"env": _env_of(folder), "num_trajectories": returns.shape[1]}
+    if (flags := arrays.get("successes")) is not None and flags.shape == returns.shape and flags.dtype.kind in "biuf":
+        settings["success_key"] = "is_success"
+        for name in SUCCESS_FIELDS:  # it has only the flag at the end, which it calls the success rate
+            episodes[name] = flags > 0
+    elif "successes" in arrays:
+        text = "The file's successes are not one number for each episode, so no success rate is shown."
+        notes = (str(Finding("unread-successes", text)),)
+    episodes.setflags(write=False)
+    diverged = "A return in evaluations.npz is not finite, as when training has diverged."
+    events: list[Evaluation | Failure] = [
+        Evaluation(int(step), row, settings, _SOURCE, notes=notes) if is_finite else Failure(int(step), diverged, "")
+        for step, row, is_finite in zip(steps[:, 0].tolist(), episodes, np.isfinite(returns).all(axis=1), strict=True)
+    ]
+    home = home_of(folder)
+    return Opening(f"{home.parent.name}/{home.name}", {"env": settings["env"]}, {}), events

@@ -1,0 +1,122 @@
+"""What a study keeps of a run: for each task, the mean returns of its curve, and what went wrong."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from rleval_nb.records import Evaluation, Failure, Opening, Stop, StopRule, StoredEvent, Tags
+from rleval_nb.run.curve import Curve
+
+# An env's description goes on with its arguments and its layers, which are settings of the task.
+_ENV_ID = re.compile(r"(.*?)(?:\(\w+=| > |$)", re.DOTALL)
+
+
+@dataclass(frozen=True, eq=False)
+class Series:
+    """One run on one task. ``steps`` rise, and may be none."""
+
+    steps: np.ndarray
+    returns: np.ndarray
+    failures: Mapping[int, str] = field(default_factory=dict)  # by step
+    warnings: Mapping[int, str] = field(default_factory=dict)  # a result's first
+    settings: Mapping[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def failed_steps(self) -> np.ndarray:
+        return np.array(sorted(self.failures), np.int64)
+
+    @cached_property
+    def furthest(self) -> int | None:
+        return max([*self.steps[-1:].tolist(), *self.failures], default=None)
+
+    @cached_property
+    def spacing(self) -> float | None:
+        """The usual steps between two evaluations, failed or not."""
+        tried = np.union1d(self.steps, self.failed_steps) if self.failures else self.steps
+        return float(np.median(np.diff(tried))) if len(tried) > 1 else None
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    tasks: Mapping[str | None, Series]  # None while nothing shows what its task is
+    name: str | None = None  # only if the user gave one
+    tags: Tags = field(default_factory=dict)
+    stop: str | None = None  # should_stop's reason
+    counted: bool = False  # its steps only count requests
+    origin: float = 0.0  # when it began
+    events: int = 0  # of those that it follows from
+
+    def is_same_as(self, other: "Trace") -> bool:
+        """Whether ``other`` is an earlier reading of this run that nothing has been added to."""
+        if (self.origin, self.events, self.tasks.keys()) != (other.origin, other.events, other.tasks.keys()):
+            return False
+        return all(np.array_equal(each.returns, other.tasks[task].returns) for task, each in self.tasks.items())
+
+
+def _task_name(evaluation: Evaluation) -> str:
+    if evaluation.task is not None:
+        return evaluation.task
+    found = _ENV_ID.match(str(evaluation.settings.get("env", "env")))
+    assert found is not None
+    return found[1]
+
+
+def _series(parts: list[Evaluation], failures: list[Failure]) -> Series:
+    by_step = {each.step: each for each in parts}
+    return Series(
+        np.array(list(by_step), np.int64),
+        np.array([each.mean for each in by_step.values()]),
+        {each.step: each.message[:300] for each in failures if each.step not in by_step},
+        {step: each.warnings[0] for step, each in by_step.items() if each.warnings},
+        parts[-1].settings if parts else {},
+    )
+
+
+def _tasks(results: list[Evaluation], failures: list[Failure], opening: Opening) -> dict[str | None, Series]:
+    named = next((each.task for each in reversed(failures) if each.task is not None), opening.settings.get("env"))
+    headline = _task_name(results[-1]) if results else named
+    parts: dict[str | None, list[Evaluation]] = {headline: results}
+    for part in (part for each in results for part in each.other_tasks):
+        parts.setdefault(part.task, []).append(part)
+    steps = {each.step for each in results}
+    for failure in (each for each in failures if each.task is not None and each.step in steps):
+        parts.setdefault(failure.task, [])
+    # When the headline fails, no other task is played.
+    own = {task: [each for each in failures if each.task in (task, None, headline)] for task in parts}
+    return {task: _series(members, own[task]) for task, members in parts.items()}
+
+
+def trace_of(events: Iterable[StoredEvent], folder_name: str | None = None) -> Trace:
+    curve, openings, failures, stop = Curve(), list[Opening](), list[Failure](), None
+    count = 0
+    for event in events:
+        count += isinstance(event, Evaluation | Failure | Opening | Stop | StopRule)
+        match event:
+            case Evaluation(confirms=None):
+                curve.add(event)
+                if failures and not event.aside and curve.final is event:  # training went back to before the others
+                    failures = [each for each in failures if each.step <= event.step]
+            case Failure():
+                failures.append(event)
+            case Opening():
+                openings.append(event)
+                curve.is_reopened, stop = True, None
+            case StopRule():
+                stop = None
+            case Stop():
+                stop = event.reason
+    opening, final = openings[-1] if openings else Opening("run", {}, {}), curve.final
+    is_named = opening.is_named or (opening.token is None and folder_name not in (None, opening.name))  # format 1
+    return Trace(
+        _tasks(curve.results, failures, opening),
+        opening.name if is_named else None,
+        opening.tags,
+        stop,
+        counted=final is not None and final.counted,
+        origin=openings[0].time if openings else 0.0,
+        events=count,
+    )
