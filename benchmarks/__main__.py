@@ -6,7 +6,7 @@ import warnings
 
 import torch
 
-from benchmarks import checks, cliffs, long_run, overhead, size, speed, stopping, ticks
+from benchmarks import checks, cliffs, coverage, long_run, overhead, size, speed, stopping, sweep, ticks
 
 PARTS = {
     "speed": speed.ROWS,
@@ -17,6 +17,7 @@ PARTS = {
     "curves": ticks.ROWS,
     "stopping": {"stopping": stopping.figures},
     "size": size.ROWS,
+    "studies": {"coverage": coverage.coverage, "verdicts": coverage.verdict_rates, "sweep": sweep.figures},
 }
 ROWS = {name: row for rows in PARTS.values() for name, row in rows.items()}
 

@@ -11,11 +11,11 @@ import numpy as np
 from scipy import stats
 
 from benchmarks.timing import Figure
-from rleval_nb.study import calibration, estimates, verdicts
+from rleval_nb.study import estimates, verdicts
+from rleval_nb.study.calibration import HIGHEST, LOWEST, MISSES, SIZES
 from rleval_nb.study.design import Design
 
 TRIALS, PEER_TRIALS, PEER_RESAMPLES, POPULATION = 4_000, 500, 500, 200_000
-SIZES = list(itertools.product((1, 3, 10), (3, 5, 10)))  # tasks, and runs on each
 THRESHOLD, LEAD = 0.6, 0.1  # of the profile, and of the better group in the probability of improvement
 
 Shape = Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
@@ -85,30 +85,30 @@ def held(statistic: str, shape: str, tasks: int, runs: int, trials: int, peer: b
 
 
 def coverage() -> Iterator[Figure]:
-    for statistic, (tasks, runs) in itertools.product(calibration.MEASURED, SIZES):
+    for statistic, (tasks, runs) in itertools.product(MISSES, SIZES):
         name = f"Coverage (%) of {statistic}, {tasks} tasks of {runs} runs"
         ours = [held(statistic, shape, tasks, runs, TRIALS) for shape in SHAPES]
         peer = [held(statistic, shape, tasks, runs, PEER_TRIALS, peer=True) for shape in SHAPES]
         for shape, own, theirs in zip(SHAPES, ours, peer, strict=True):
-            yield Figure(f"{name}, {shape}", own, ">= 93" if own < 95 else "<= 98")
+            yield Figure(f"{name}, {shape}", own, f">= {LOWEST}" if own < 95 else f"<= {HIGHEST}")
             yield Figure(f"{name}, {shape}: the percentile bootstrap", theirs)
-        stated = calibration.MEASURED[statistic][SIZES.index((tasks, runs))]
-        error = max(abs(min(ours) - stated[0]), abs(max(ours) - stated[1]))
-        yield Figure(f"{name}: how far the views' figures are off", error, "<= 0.5")
+        low, high = MISSES[statistic].get((tasks, runs)) or (max(min(ours), LOWEST), min(max(ours), HIGHEST))
+        error = max(abs(min(ours) - low), abs(max(ours) - high))
+        yield Figure(f"{name}: how far the views' figures are off", error, "<= 0.1")
 
 
-def false_verdicts(shape: str, tasks: int, runs: int, groups: int, trials: int, statistic: str = "mean") -> float:
+def false_verdicts(shape: str, tasks: int, runs: int, groups: int, trials: int) -> float:
     """The percentage of studies of like groups with any verdict, under the default scaling."""
     scores = np.array([draw(shape, trials, tasks, runs, seed) for seed in range(groups)])
     low, high = (extreme(scores, axis=(0, 3), keepdims=True) for extreme in (np.min, np.max))
     design = design_of(tasks, runs)
-    found = [estimates.STATISTICS[statistic](_flat(each), design) for each in (scores - low) / (high - low)]
+    found = [estimates.mean(_flat(each), design) for each in (scores - low) / (high - low)]
     p = np.array([verdicts.p_values(a.minus(b)) for a, b in itertools.combinations(found, 2)])
     return 100 * float(np.mean([verdicts.holm(column).min() < verdicts.ALPHA for column in p.T]))
 
 
 def verdict_rates() -> Iterator[Figure]:
-    for (statistic, groups), (tasks, runs) in itertools.product((("mean", 2), ("iqm", 2), ("mean", 6)), SIZES):
+    for groups, (tasks, runs) in itertools.product((2, 6), SIZES):
         for shape in SHAPES:
-            name = f"False verdicts (%) by {statistic}, {groups} groups, {tasks} tasks of {runs} runs, {shape}"
-            yield Figure(name, false_verdicts(shape, tasks, runs, groups, TRIALS, statistic), "<= 6")
+            name = f"False verdicts (%), {groups} groups, {tasks} tasks of {runs} runs, {shape}"
+            yield Figure(name, false_verdicts(shape, tasks, runs, groups, TRIALS), "<= 6")

@@ -9,13 +9,25 @@ if TYPE_CHECKING:
     from rleval_nb.result import Result
     from rleval_nb.runs import Run, compare, load_run, report
     from rleval_nb.snapshot.snapshot import Snapshot
+    from rleval_nb.studies import Study
     from rleval_nb.task import Task
 
-__all__ = ["EvaluationError", "Evaluator", "Result", "Run", "Snapshot", "Task", "compare", "load_run", "report"]
+__all__ = [
+    "EvaluationError",
+    "Evaluator",
+    "Result",
+    "Run",
+    "Snapshot",
+    "Study",
+    "Task",
+    "compare",
+    "load_run",
+    "report",
+]
 
 # Importing torch takes seconds, and reading a stored run does not need it.
 _MODULES = {"EvaluationError": "errors", "Evaluator": "evaluator", "Result": "result", "Snapshot": "snapshot.snapshot"}
-_MODULES |= {"Task": "task"}
+_MODULES |= {"Study": "studies", "Task": "task"}
 
 
 def __getattr__(name: str) -> object:

@@ -1,6 +1,6 @@
 """Whether one result, or one group of runs, is better than another."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,6 +10,7 @@ from rleval_nb import stats
 from rleval_nb.records import NO_SEED, Evaluation, Finding
 
 FEW_RUNS = 5
+_UNEVEN_ENDS = 0.25  # of the furthest step
 
 
 @dataclass(frozen=True)
@@ -33,11 +34,14 @@ class Comparison:
         return f"Comparison(verdict={self.verdict!r}, {figures}, paired={self.paired})"
 
 
-def _differing(evaluations: Sequence[Evaluation]) -> list[str]:
+def differing_settings(settings: Sequence[Mapping[str, object]]) -> list[str]:
     """The settings that change what a return measures, among those that differ."""
-    settings = [each.settings for each in evaluations]
     names = {name for each in settings for name in each} - {"seed", "num_trajectories"}
-    found = sorted(name for name in names if any(each.get(name) != settings[0].get(name) for each in settings))
+    return sorted(name for name in names if any(each.get(name) != settings[0].get(name) for each in settings))
+
+
+def _differing(evaluations: Sequence[Evaluation]) -> list[str]:
+    found = differing_settings([each.settings for each in evaluations])
     # Two tasks may differ in what no setting shows, such as a mass.
     return found + ["task"] * (len({each.task for each in evaluations} - {None}) > 1)
 
@@ -70,6 +74,10 @@ def compare_finals(a: Sequence[Evaluation], b: Sequence[Evaluation]) -> Comparis
         text = f"Only {len(a)} and {len(b)} runs are compared. With so few runs the interval is fragile: "
         text += f"train at least {FEW_RUNS} seeds on each side before you rely on it."
         warnings += (str(Finding("few-runs", text)),)
+    first, last = (pick(each.step for each in (*a, *b)) for pick in (min, max))
+    if last - first > _UNEVEN_ENDS * last:
+        text = f"The runs' last results lie from step {first:,} to {last:,}, so one that diverged or stopped early may "
+        warnings += (str(Finding("early-step", text + "look better than it is. Study compares them at one step.")),)
     scores_a, scores_b = (np.array([final.mean for final in side]) for side in (a, b))
     difference = stats.mean(scores_a) - stats.mean(scores_b)
     return Comparison(difference, stats.welch_interval(scores_a, scores_b), False, warnings)

@@ -31,6 +31,10 @@ class StoreError(RuntimeError):
     """A run folder is damaged, foreign, too new, or in use by another writer."""
 
 
+class UnknownTag(ValueError):
+    """No run of a study has the tag that is to group them."""
+
+
 class Cancelled(BaseException):
     """Unwinds a cancelled rollout. Not an Exception, so that user code cannot swallow it."""
 
@@ -51,6 +55,10 @@ def misfit(model_id: str, message: str) -> EvaluationError:
 def listed(names: list[str]) -> str:
     more = f" and {len(names) - 5} more" if len(names) > 5 else ""
     return ", ".join(f"'{name}'" for name in names[:5]) + more
+
+
+def count_of(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def message_of(error: BaseException, *effects: BaseException) -> str:

@@ -12,6 +12,8 @@ CODES = frozenset(
     state-dict-settings store-failed store-rewritten stored-warning
     stuck-thread summarised-statistics task-failed unconfirmable-target unread-training unrestored-statistics
     unstored-snapshot unstored-state
+    early-step missing-range repeated-run runs-left-out short-runs unread-log unread-successes unshared-tasks
+    warned-scores
     """.split()  # noqa: SIM905
 )
 

@@ -3,18 +3,21 @@
 import os
 import warnings
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rleval_nb.comparison import Comparison, compare_evaluations, compare_finals
-from rleval_nb.errors import EvaluationError, warn_caller
+from rleval_nb.errors import EvaluationError, StoreError, warn_caller
 from rleval_nb.records import FEATURE_GROUPS, Evaluation, Failure, Finding, Normalizer, Notice
 from rleval_nb.result import Result
 from rleval_nb.run.history import History
 from rleval_nb.run.journal import Journal
-from rleval_nb.run.reader import Reader
+from rleval_nb.run.sb3_reader import open_reader
+from rleval_nb.study.follower import Follower
+from rleval_nb.study.scores import Rules
 from rleval_nb.view import display, summary
-from rleval_nb.view.report import write_report
+from rleval_nb.view.report import render, render_study, write_report
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -33,13 +36,16 @@ class Run:
         self._journal = journal
         self._heard: Notice | None = None
 
-    @property
-    def _history(self) -> History:
+    def _refresh(self) -> None:
         (journal := self._journal).refresh()
         if journal.is_reader and journal.problem not in (None, self._heard):
             self._heard = journal.problem
             warn_caller(str(journal.problem and journal.problem.finding), RuntimeWarning)
-        return journal.history
+
+    @property
+    def _history(self) -> History:
+        self._refresh()
+        return self._journal.history
 
     @property
     def _whole_history(self) -> History:
@@ -118,10 +124,16 @@ class Run:
 
         Args:
             earlier: Whether to add the attempts from before the steps went back, and a column ``on_curve``.
+
+        Raises:
+            RuntimeError: A Monitor file of Stable-Baselines3's cannot be read. The message says where and why.
         """
         from rleval_nb.view.table import training_frame
 
-        return training_frame(self._whole_history, earlier)
+        history = self._whole_history
+        if self._journal.training_fault is not None:
+            raise StoreError(self._journal.training_fault)
+        return training_frame(history, earlier)
 
     def snapshot(self, result: Result) -> "Snapshot":
         """The weights and statistics behind ``result``.
@@ -174,27 +186,32 @@ class Run:
 
 
 def load_run(path: str | os.PathLike[str]) -> Run:
-    """Opens the folder that was given as ``run_dir``. The Run is read-only, and follows a writer that is at work.
+    """Opens the folder that was given as ``run_dir``, or one with Stable-Baselines3's ``evaluations.npz``.
+
+    The Run is read-only, and follows a writer that is at work.
 
     Raises:
         FileNotFoundError: There is no run in ``path``.
         RuntimeError: The run is damaged, foreign or of a newer format.
     """
-    return Run(Reader(Path(path)))
+    return Run(open_reader(Path(path)))
 
 
 def report(runs: Iterable[Run], path: str | os.PathLike[str]) -> Path:
     """Writes one HTML file that needs no kernel and no network, and returns its path.
 
     Args:
-        runs: One or more, or a TypeError. Those with the same name are grouped, as seeds of one setting.
+        runs: One or more, or a TypeError. Several give the report of their ``Study``.
         path: The file, whose folders are made. A folder raises IsADirectoryError, and a stored run's own file
             FileExistsError.
     """
     listed = list(runs) if isinstance(runs, Iterable) else [runs]
     if not listed or not all(isinstance(run, Run) for run in listed):
         raise TypeError("report takes a non-empty list of runs, from evaluator.run or load_run(path).")
-    return write_report([run._whole_history for run in listed], Path(path).expanduser())
+    if len(listed) > 1:
+        return write_report(partial(render_study, Follower.of([run._journal for run in listed], Rules())), Path(path))
+    listed[0]._refresh()
+    return write_report(partial(render, listed[0]._journal), Path(path))
 
 
 def _finals(runs: object) -> list[Evaluation]:

@@ -50,3 +50,12 @@ def run_of(returns_by_evaluation, steps=None, name="synthetic", features=0, fold
 def learning_curve(evaluations, episodes=20, seed=0):
     noise = np.random.default_rng(seed).normal(0, 60, (evaluations, episodes))
     return -1200 + 1000 * np.tanh(np.linspace(0, 3, evaluations))[:, None] + noise
+
+
+def write_sb3_log(folder, returns, steps=None, **arrays):
+    """As EvalCallback does."""
+    folder.mkdir(parents=True, exist_ok=True)
+    steps = 1000 * np.arange(1, len(returns) + 1) if steps is None else steps
+    lengths = np.full(np.shape(returns)[:2], 200)
+    np.savez(folder / "evaluations.npz", **{"timesteps": steps, "results": returns, "ep_lengths": lengths, **arrays})
+    return folder

@@ -24,7 +24,7 @@ class Journal:
     def __init__(self, store: Store | None, spares: Spares | None = None, mute: Set[str] = frozenset()) -> None:
         self.history = History()
         self.snapshots = KeptSnapshots(self.history, store, spares)
-        self.folder = store and store.folder
+        self.folder = store.folder if store else None
         self.mute = mute
         self.status = Status()
         self.problem: Notice | None = None  # with the folder, for as long as it lasts

@@ -38,6 +38,8 @@ class KeptSnapshots:
         return self._store.inside(files.SNAPSHOTS, name)
 
     def not_kept(self, evaluation: Evaluation) -> EvaluationError:
+        if "source" in evaluation.provenance:
+            return EvaluationError(f"That result is from {evaluation.provenance['source']}, which holds no weights.")
         nearest = self._history.nearest_kept(evaluation)
         offer = f" The nearest that is kept is that of result {nearest.id} (step {nearest.step:,})." if nearest else ""
         return EvaluationError(

@@ -145,7 +145,9 @@ class Store:
         with self._reading() as connection:
             self._check_lineage(connection, known)
             rows, size = [], 0
-            with closing(connection.execute(f"{_SELECT} WHERE position > ? ORDER BY position", (len(known),))) as cursor:
+            with closing(
+                connection.execute(f"{_SELECT} WHERE position > ? ORDER BY position", (len(known),))
+            ) as cursor:
                 while size < _READ_BYTES and (row := cursor.fetchone()):
                     rows.append(row)
                     size += sys.getsizeof(row[3])

@@ -36,6 +36,7 @@ class Design:
         self.task_of, self.run_of = _numbered(tasks), _numbered(runs)  # for each score
         self.task_sizes = np.bincount(self.task_of)
         self.tasks, self.runs, self.fewest = len(self.task_sizes), self.run_of.max() + 1, int(self.task_sizes.min())
+        self.resamples = RESAMPLES
         self.weights = 1 / (self.tasks * self.task_sizes[self.task_of])
         task_strata = np.arange(self.tasks)
         if self.runs < len(runs):
@@ -53,7 +54,7 @@ class Design:
     def counts(self) -> np.ndarray:
         """How often each resample draws each run."""
         generator = np.random.default_rng(_SEED)
-        resamples = min(RESAMPLES, max(_FEWEST_RESAMPLES, _MAX_WEIGHTS // len(self.run_of)))
+        resamples = min(self.resamples, max(_FEWEST_RESAMPLES, _MAX_WEIGHTS // len(self.run_of)))
         counts = np.empty((resamples, self.runs))
         for stratum in range(len(self.stratum_sizes)):
             size = int((members := self.stratum_of == stratum).sum())

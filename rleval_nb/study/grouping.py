@@ -16,7 +16,7 @@ def _parent(found: Found) -> Path | None:
 
 
 def _folder_names(runs: Sequence[Found]) -> dict[Path | None, str]:
-    """Folders of one name are one group if they hold different tasks. Otherwise more of their paths tells them apart."""
+    """Folders of one name are one group if they hold different tasks. Otherwise their paths tell them apart."""
     tasks: dict[Path, set[str | None]] = defaultdict(set)
     for each in runs:
         if each.trace and (parent := _parent(each)):
@@ -44,4 +44,5 @@ def groups_of(runs: Sequence[Found], by: str) -> list[str | None]:
         values = (each.trace.tags.get(by) if each.trace else None for each in runs)
         return [None if value is None else names.setdefault(value, str(value)) for value in values]
     folders = _folder_names([each for each in runs if each.trace and each.trace.name is None])
-    return [each.trace and (folders[_parent(each)] if each.trace.name is None else each.trace.name) for each in runs]
+    traces = ((each, each.trace) for each in runs)
+    return [None if t is None else folders[_parent(each)] if t.name is None else t.name for each, t in traces]

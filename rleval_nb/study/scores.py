@@ -10,10 +10,12 @@ from typing import Literal
 
 import numpy as np
 
+from rleval_nb.errors import count_of
 from rleval_nb.study.grouping import groups_of
 from rleval_nb.study.sources import Found
 from rleval_nb.study.traces import Series
 
+SHORT = ("refuse", "last", "drop")  # what may become of a short run
 _LONE_SPACING = 0.05  # of its step, for a single result where no run of the task has a spacing
 _STOPS = {"target": "at its target", "patience": "by its patience", "user": "by the user"}
 
@@ -118,12 +120,17 @@ class Scores:
         grouped = list(zip(groups_of(runs, rules.by), runs, strict=True))
         self.left_out = [run for group, run in grouped if group is None]
         members = _with_tasks(
-            [(g, task, run, s) for g, run in grouped if g is not None and run.trace for task, s in run.trace.tasks.items()]
+            [
+                (g, task, run, s)
+                for g, run in grouped
+                if g is not None and run.trace
+                for task, s in run.trace.tasks.items()
+            ]
         )
         self.groups = list(dict.fromkeys(group for group, *_ in members))
         self.tasks = [task for task in dict.fromkeys(task for _, task, _, _ in members) if task is not None]
         self.furthest: dict[str | None, dict[str, int]] = defaultdict(dict)  # by task and group
-        spacings = defaultdict(list)
+        spacings: dict[str | None, list[float]] = defaultdict(list)
         for group, task, _, series in members:
             if series.furthest is not None:
                 self.furthest[task][group] = max(series.furthest, self.furthest[task].get(group, 0))
@@ -142,6 +149,14 @@ class Scores:
             return min(self.furthest[task].values(), default=0)
         return None if self.rules.step == "final" else self.rules.step
 
+    def ahead_on(self, task: str, groups: Sequence[str]) -> str | None:
+        """The one of these that goes furthest beyond a step which another group's end has set, if any does."""
+        reach = self.furthest[task]
+        ahead = max((group for group in groups if group in reach), key=reach.__getitem__, default=None)
+        if ahead is None or self.rules.step is not None:
+            return None
+        return ahead if reach[ahead] - min(reach.values()) > max(e.spacing for e in self.cells[ahead, task]) else None
+
     def tasks_of(self, groups: Sequence[str]) -> list[str]:
         """Those that all of them have. A group of which no task is known has no say."""
         known = [group for group in groups if any((group, task) in self.cells for task in self.tasks)]
@@ -153,15 +168,17 @@ class Scores:
 
     def counted(self, group: str, task: str | None) -> list[Score]:
         """All but those that the user has dropped."""
-        return [each for each in self.cells.get((group, task), ()) if not (each.is_short and self.rules.short == "drop")]
+        return [
+            each for each in self.cells.get((group, task), ()) if not (each.is_short and self.rules.short == "drop")
+        ]
 
     def obstacle(self, group: str, tasks: Sequence[str]) -> str | None:
         """Why the group has no figure over these tasks, as the end of a sentence that starts with its name."""
         short = {each.run.label: each for task in (*tasks, None) for each in self.counted(group, task) if each.is_short}
         if self.rules.short == "refuse" and short:
-            return f"has {len(short):,} short run{'s' * (len(short) > 1)}"
+            return f"has {count_of(len(short), 'short run')}"
         if empty := [label for label, each in short.items() if math.isnan(each.value)]:
-            return f"has {len(empty):,} short run{'s' * (len(empty) > 1)} without any score to use"
+            return f"has {count_of(len(empty), 'short run')} without any score to use"
         if lacking := [task for task in tasks if not self.counted(group, task)]:
             return f"has no run{' left' * ((group, lacking[0]) in self.cells)} on '{lacking[0]}'"
         return None if tasks else "has no task that all the others have"

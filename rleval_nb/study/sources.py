@@ -1,6 +1,7 @@
 """Finds the runs of a study, and reads again only those that have changed."""
 
 import os
+import re
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +12,6 @@ from rleval_nb.run import files, sb3_logs
 from rleval_nb.run.journal import Journal
 from rleval_nb.run.sb3_reader import Sb3Reader, open_reader
 from rleval_nb.run.store import Store
-from rleval_nb.study.names import natural
 from rleval_nb.study.traces import Trace, trace_of
 
 _RESULTS = (files.DATABASE, sb3_logs.EVALUATIONS)  # ours goes first
@@ -29,6 +29,11 @@ class Found:
 
     def journal(self) -> Journal | None:
         return open_reader(self.source) if isinstance(self.source, Path) else self.source
+
+
+def _natural(name: str) -> tuple[list[tuple[str, int]], str]:
+    """A sort key under which "seed 2" comes before "seed 10"."""
+    return [(text.casefold(), int(digits or -1)) for text, digits in re.findall(r"(\D*)(\d*)", name)], name
 
 
 def _walk(root: Path) -> Iterator[Path | OSError]:
@@ -52,7 +57,7 @@ def _walk(root: Path) -> Iterator[Path | OSError]:
         if name := next((name for name in _RESULTS if name in entries), None):
             yield folder / name
             entries.pop(files.SNAPSHOTS, None)
-        for entry in sorted(entries.values(), key=lambda each: natural(each.name), reverse=True):
+        for entry in sorted(entries.values(), key=lambda each: _natural(each.name), reverse=True):
             if os.path.isdir(entry):
                 (waiting.append if entry.is_symlink() else waiting.appendleft)(folder / entry.name)
 

@@ -4,26 +4,24 @@ import gzip
 import json
 import threading
 import time
-import uuid
 import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, ClassVar, Protocol
+from typing import Any, Protocol
 
-import anywidget
-import ipywidgets
 import traitlets
 
 from rleval_nb.errors import EvaluationError, StoreError, message_of, traceback_of
 from rleval_nb.records import Baseline, Evaluation, Event, Recording, address_of
 from rleval_nb.run.journal import Journal
 from rleval_nb.throttle import Throttle
-from rleval_nb.view import assets, kernel, summary
+from rleval_nb.view import assets, summary
 from rleval_nb.view.feed import Feed, replay_entry
 from rleval_nb.view.report import render
 from rleval_nb.view.rows import Row
+from rleval_nb.view.widgets import LiveWidget
 
 _UPDATE_SECONDS = 0.1  # Jupyter drops output that comes too fast
 _FOLLOW_SECONDS = 1.0
@@ -52,33 +50,15 @@ class Commands(Protocol):
         """It is "possible", "asked" or "done". None until the loop has called should_stop."""
 
 
-class _Plotly(ipywidgets.Widget):
-    """Carries plotly.js to the browser, once for all dashboards of a kernel."""
-
-    _model_name = traitlets.Unicode("WidgetModel").tag(sync=True)
-    _model_module = traitlets.Unicode("@jupyter-widgets/base").tag(sync=True)
-    _model_module_version = traitlets.Unicode("2.0.0").tag(sync=True)
-    gzipped = traitlets.Bytes().tag(sync=True)
-    _shared: ClassVar["_Plotly | None"] = None
-
-    @classmethod
-    def shared(cls) -> "_Plotly":
-        if cls._shared is None or cls._shared.comm is None:
-            cls._shared = cls(gzipped=assets.gzipped_plotly())
-        return cls._shared
-
-
 def _as_json(update: Row) -> str:
     return json.dumps(update, separators=(",", ":"))
 
 
-class Dashboard(anywidget.AnyWidget):
+class Dashboard(LiveWidget):
     """Shows a run live. It has the evaluation buttons for as long as its evaluator exists."""
 
     _esm = assets.script("widget.js")
     _css = assets.static("style.css")
-    _comm_id = traitlets.Unicode().tag(sync=True)
-    _plotly_model = traitlets.Unicode().tag(sync=True)
     _history = traitlets.Unicode().tag(sync=True)  # filled in by get_state
     _update = traitlets.Unicode().tag(sync=True)
 
@@ -89,18 +69,13 @@ class Dashboard(anywidget.AnyWidget):
         self._lock = threading.RLock()
         self._number = 0
         self._status: dict[str, object] = {}
-        self._seen: deque[str] = deque(maxlen=10_000)
         self._chores: deque[tuple[Row, BaseException | None]] = deque()  # commands to obey, or to say have failed
         pause = _FOLLOW_SECONDS / 4 if journal.is_reader else _UPDATE_SECONDS
         self._throttle = Throttle(self._work, pause, "rleval-dashboard")
         self._next_refresh = 0.0
         self.is_shown = False  # whether a page has drawn it
         self.pages = 0  # how often a page has asked for the whole state
-        comm_id = uuid.uuid4().hex
-        super().__init__(model_id=comm_id, _comm_id=comm_id, _plotly_model=_Plotly.shared().model_id)
-        self.on_msg(lambda _widget, content, _buffers: self._receive(content))
-        if (live := commands()) is None or live.kernel_hook:
-            kernel.listen(self._comm_id, self._receive)
+        super().__init__(hears_early=(live := commands()) is None or live.kernel_hook)
         journal.subscribe(self._on_event, "The dashboard")
         self._throttle.wake()
 
@@ -157,11 +132,7 @@ class Dashboard(anywidget.AnyWidget):
                 self._status = status
                 self._update = _as_json({**update, "number": self._number, "status": status})
 
-    def _receive(self, command: object) -> None:
-        """Runs on whichever thread saw the message, perhaps twice for one click."""
-        if not isinstance(command, dict) or "rleval_command" not in command or command.get("id") in self._seen:
-            return
-        self._seen.append(str(command.get("id")))
+    def _on_command(self, command: Row) -> None:
         commands, name = self._commands(), command["rleval_command"]
         self.is_shown |= name != "resync"  # which a page also sends for a widget that it never draws
         with self._journal.reporting("A click"):
@@ -180,7 +151,7 @@ class Dashboard(anywidget.AnyWidget):
         if name == "resync":
             self._send_update(whole=True)
         elif name == "export":
-            page = gzip.compress(render([history]).encode(), 1)
+            page = gzip.compress(render(self._journal).encode(), 1)
             self.send({"reply": command["id"], "kind": "report"}, buffers=[page])
         elif name == "baseline":
             self._journal.add(Baseline(None if command["result"] is None else history.by_id[command["result"]].id))
@@ -239,8 +210,6 @@ class Dashboard(anywidget.AnyWidget):
 
     def close(self) -> None:
         if self.comm is not None:
-            kernel.stop_listening(self._comm_id)
             self._journal.unsubscribe(self._on_event)
             self._throttle.drain()
-            self.layout.close()
         super().close()

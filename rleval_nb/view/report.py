@@ -3,21 +3,25 @@
 import base64
 import gzip
 import json
-from collections.abc import Sequence
+from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime
-from itertools import combinations
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-
-from rleval_nb.comparison import compare_finals
+from rleval_nb.errors import StoreError
 from rleval_nb.records import Evaluation
 from rleval_nb.run.exports import exporting
 from rleval_nb.run.history import History
-from rleval_nb.view import assets, groups
+from rleval_nb.run.journal import Journal
+from rleval_nb.study.concerns import concerns
+from rleval_nb.study.follower import Follower
+from rleval_nb.view import assets
 from rleval_nb.view.feed import Feed
 from rleval_nb.view.static_summary import thinned
+from rleval_nb.view.study import page
 
+MAX_RUNS = 60  # of those that a study has found, with their own views
 _TABLE_ROWS = 200
 
 
@@ -39,25 +43,46 @@ def _listed(history: History) -> list[Evaluation]:
     return sorted(filter(None, listed), key=lambda each: each.id)
 
 
-def render(histories: Sequence[History]) -> str:
-    named = groups.by_name(histories) if len(histories) > 1 else {}
-    finals = {name: [each.curve.final for each in members if each.curve.final] for name, members in named.items()}
-    data = {"runs": [Feed(each).everything() for each in histories], "groups": groups.figure(named) if named else None}
+def _page(title: str, runs: list[dict[str, Any]], study: dict[str, Any] | None) -> str:
+    # The tables are in the page itself, so that they need no script.
+    scripted = study and {name: value for name, value in study.items() if name != "html"}
+    data = {"runs": [Feed(each["history"]).everything() for each in runs], "study": scripted}
     return assets.template("report.html").render(
-        title=histories[0].name if len(histories) == 1 else f"{len(histories)} runs",
+        title=title,
         written=datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
-        runs=[{"history": each, "listed": _listed(each), "protocols": _protocols(each)} for each in histories],
-        scores={name: np.array([final.mean for final in members]) for name, members in finals.items()},
-        comparisons={(a, b): compare_finals(finals[a], finals[b]) for a, b in combinations(finals, 2)},
+        runs=[{**each, "listed": _listed(each["history"]), "protocols": _protocols(each["history"])} for each in runs],
+        study=study,
         # Base64 cannot close the script element, whatever text the run holds.
         data=base64.b64encode(gzip.compress(json.dumps(data, separators=(",", ":")).encode(), 4)).decode(),
-        style=assets.static("style.css") + assets.static("report.css"),
+        style="".join(map(assets.static, ("style.css", "study.css", "report.css"))),
         plotly=base64.b64encode(assets.gzipped_plotly()).decode(),
         script=assets.script("report.js"),
     )
 
 
-def write_report(histories: Sequence[History], target: Path) -> Path:
-    with exporting(target, "report.html") as draft:
-        draft.write_text(render(histories), encoding="utf-8", errors="replace")
+def _about(journal: Journal) -> dict[str, Any]:
+    journal.gather()
+    return {"history": journal.history, "problem": journal.problem if journal.is_reader else None}
+
+
+def render(journal: Journal) -> str:
+    return _page(journal.history.name, [_about(journal)], None)
+
+
+def render_study(follower: Follower) -> str:
+    """With each run's own views. Of very many, those that need attention go first."""
+    runs, included = (analysis := follower.now()).scores.runs, {}
+    urgent = {id(each.run) for each in concerns(analysis.scores)}
+    readable = [number for number, run in enumerate(runs) if run.source and run.trace]
+    for number in sorted(readable, key=lambda each: id(runs[each]) not in urgent)[: max(MAX_RUNS, follower.given)]:
+        with suppress(StoreError, OSError):  # it has gone or broken since it was scored
+            if (journal := runs[number].journal()) is not None:
+                included[number] = {**_about(journal), "number": number, "label": runs[number].label}
+    content = {**page.content(analysis, included), "omitted": len(readable) - len(included)}
+    return _page(follower.title, [included[number] for number in sorted(included)], content)
+
+
+def write_report(render_page: Callable[[], str], target: Path) -> Path:
+    with exporting(target := target.expanduser(), "report.html") as draft:
+        draft.write_text(render_page(), encoding="utf-8", errors="replace")
     return target

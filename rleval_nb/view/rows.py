@@ -9,7 +9,7 @@ import numpy as np
 
 from rleval_nb import stats
 from rleval_nb.comparison import compare_evaluations
-from rleval_nb.records import MAX_FEATURES, Evaluation, Normalizer, group_edges, key_label
+from rleval_nb.records import MAX_FEATURES, NO_SEED, Evaluation, Normalizer, group_edges, key_label
 from rleval_nb.result import agent_metrics, info_figures, success_flags
 from rleval_nb.run.curve import Curve
 from rleval_nb.view import words
@@ -133,6 +133,8 @@ class RowBuilder:
 
 def _seeds(seeds: list[int]) -> int | list[int] | list[str]:
     """Only the first, if they count up from it."""
+    if seeds[0] == NO_SEED:
+        return ["unknown"] * len(seeds)
     if max(seeds) > _EXACT_IN_BROWSER:
         return list(map(str, seeds))
     return seeds[0] if seeds == list(range(seeds[0], seeds[0] + len(seeds))) else seeds

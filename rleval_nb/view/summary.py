@@ -156,7 +156,8 @@ def tiles(history: History, latest_label: str = "Latest", task: str | None = Non
         details = [_interval_line(comparison.interval), verdict]
         found.append(Tile(f"Against {where(baseline)}", number(comparison.difference, "+"), details))
     found += [_success(final), *(_measure(name, final, name) for name in list(final.info)[:_METRIC_TILES]), trained]
-    return list(filter(None, [*found, _cost(history, latest or final) if cost else None]))
+    has_cost = cost and "path" in (latest or final).provenance  # which another tool's log lacks
+    return list(filter(None, [*found, _cost(history, latest or final) if has_cost else None]))
 
 
 def stop_text(history: History) -> str | None:

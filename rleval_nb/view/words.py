@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rleval_nb import stats
+from rleval_nb.errors import count_of as count_of
 from rleval_nb.records import Evaluation
 from rleval_nb.result import SUCCESS_RATES, all_metrics
 
@@ -29,10 +30,6 @@ def interval_text(interval: stats.Interval | None, key: str = "reward") -> str:
 
 def where(evaluation: Evaluation) -> str:
     return f"{'evaluation' if evaluation.counted else 'step'} {evaluation.step:,}"
-
-
-def count_of(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def describe(mapping: Mapping[str, Any]) -> list[tuple[str, str]]:

@@ -2,6 +2,7 @@
 import { curvesView, scalarsView } from "./curves.js";
 import { formatNumber, h, refill } from "./dom.js";
 import { episodesView } from "./episodes.js";
+import { tabsView, watchTheme } from "./frame.js";
 import { normalizerViews } from "./normalizers.js";
 import { Plots } from "./plot.js";
 import { taskSwitch, tasksView } from "./tasks.js";
@@ -109,32 +110,10 @@ function headerView(store, commands) {
   return { element: h("div", {}, h("header", { class: "rl-header" }, name, state, missed, actions), tags, bar, tiles, stopped), update };
 }
 
-function tabsView(store) {
-  const names = Object.keys(TABS);
-  const tabs = names.map((tab) => h("button", { role: "tab", onclick: () => store.choose({ tab }) }, TABS[tab]));
-
-  function onkeydown(event) {
-    const move = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
-    if (!move) return;
-    const index = (names.indexOf(store.ui.tab) + move + names.length) % names.length;
-    tabs[index].focus();
-    store.choose({ tab: names[index] });
-  }
-
-  function update() {
-    tabs.forEach((tab, index) => {
-      tab.setAttribute("aria-selected", String(names[index] === store.ui.tab));
-      tab.tabIndex = names[index] === store.ui.tab ? 0 : -1;
-    });
-  }
-
-  return { element: h("div", { class: "rl-tabs", role: "tablist", onkeydown }, tabs), update };
-}
-
 // Returns the function that takes the view down again.
 export function mountDashboard(parent, store, commands, Plotly) {
   const plots = new Plots(Plotly, store);
-  const [header, tabs, messages] = [headerView(store, commands), tabsView(store), messagesView(store, commands)];
+  const [header, tabs, messages] = [headerView(store, commands), tabsView(store, TABS), messagesView(store, commands)];
   const task = taskSwitch(store);
   const views = {
     overview: [
@@ -174,16 +153,13 @@ export function mountDashboard(parent, store, commands, Plotly) {
   }
 
   const schedule = () => (frame ??= requestAnimationFrame(update));
-  const theme = new MutationObserver(schedule);
-  theme.observe(document.body, { attributes: true });
-  // JupyterLab swaps the stylesheet some time after it changes the attribute.
-  root.addEventListener("transitionend", (event) => event.target === root && schedule());
+  const unwatch = watchTheme(root, schedule);
   store.listeners.add(schedule);
   update();
 
   return () => {
     cancelAnimationFrame(frame);
-    theme.disconnect();
+    unwatch();
     store.listeners.delete(schedule);
     plots.dispose();
     root.remove();

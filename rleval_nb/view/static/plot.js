@@ -4,9 +4,14 @@ import { clipped, formatNumber, h, refill } from "./dom.js";
 
 const PLOT_CONFIG = {
   displaylogo: false,
+  typesetMath: false,
   showSendToCloud: false,
   modeBarButtonsToRemove: ["select2d", "lasso2d", "autoScale2d", "zoomIn2d", "zoomOut2d"],
 };
+
+export function axesOf(layout) {
+  return Object.keys(layout).filter((name) => /^[xy]axis/.test(name));
+}
 
 function themed(layout, element, zoom) {
   const style = getComputedStyle(element);
@@ -32,8 +37,7 @@ function themed(layout, element, zoom) {
     modebar: { bgcolor: "rgba(0, 0, 0, 0)", color: muted, activecolor: text },
     legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: "normal", uirevision: "kept" },
     hovermode: "closest",
-    xaxis: axis("xaxis"),
-    yaxis: axis("yaxis"),
+    ...Object.fromEntries(axesOf(layout).map((name) => [name, axis(name)])),
   };
 }
 
@@ -73,7 +77,7 @@ export class Plot {
   draw() {
     const { area, figure } = this;
     if (!figure || !area.clientWidth) return;
-    const key = JSON.stringify([this.version, area.clientWidth, getComputedStyle(area).color, this.zoom]);
+    const key = JSON.stringify([this.version, area.clientWidth, area.clientHeight, getComputedStyle(area).color, this.zoom]);
     if (key === this.drawn) return;
     const isFirst = !this.drawn;
     this.drawn = key;
@@ -81,7 +85,7 @@ export class Plot {
     const layout = themed({ ...figure.layout, ...this.context.layout }, area, this.zoom);
     if (figure.section === "training" && !this.zoom.yaxis) Object.assign(layout.yaxis, aroundConstant(traces));
     if (figure.section === "episodes") layout.yaxis.dtick = Math.ceil(traces[0].x.length / 8);
-    else if (!this.zoom.xaxis) Object.assign(layout.xaxis, wholeTicks(traces));
+    else if (!this.zoom.xaxis && figure.section !== "study") Object.assign(layout.xaxis, wholeTicks(traces));
     if (!layout.xaxis.tickvals && area.clientWidth < 260) layout.xaxis.nticks = figure.section === "training" ? 4 : 3;
     if (figure.target && figure.target.task === this.store.task) layout.shapes = [structuredClone(figure.target.shape)];
     if (this.context.shapes) layout.shapes = [...(layout.shapes ?? []), ...this.context.shapes];

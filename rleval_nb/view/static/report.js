@@ -3,8 +3,9 @@ import { curvesView, scalarsView } from "./curves.js";
 import { download, fromBase64, gunzip, h } from "./dom.js";
 import { episodesView } from "./episodes.js";
 import { normalizerViews } from "./normalizers.js";
-import { Plot, Plots } from "./plot.js";
+import { Plots } from "./plot.js";
 import { episodesOf, Store } from "./store.js";
+import { runsFilter, studyFigure, tableButtons } from "./study.js";
 import { taskSwitch, tasksView } from "./tasks.js";
 
 // A spreadsheet would run a cell that starts like a formula.
@@ -64,13 +65,31 @@ const stores = reportData.runs.map((update) => {
   return store;
 });
 const drawn = stores.flatMap((store, index) => (store.curve.length || store.training.size ? [mountRun(document.querySelector(`[data-run="${index}"]`), store)] : []));
-if (reportData.groups) {
-  const plot = new Plot(globalThis.Plotly, { name: "runs", size: "rl-tall" });
-  document.getElementById("groups").append(plot.element);
-  plot.show(reportData.groups, null, {}, 0);
-  drawn.push({ redraw: () => plot.draw() });
+const title = document.querySelector("h1").textContent;
+
+function mountStudy({ figures, tables }) {
+  function showRun(number) {
+    const details = document.getElementById(`run-${number}`);
+    if (!details) return;
+    details.open = true;
+    details.querySelector("summary").focus({ preventScroll: true });
+    details.scrollIntoView({ block: "start" });
+  }
+  const root = document.querySelector(".rl-study");
+  root.addEventListener("click", (event) => showRun(event.target.closest("[data-open]")?.dataset.open));
+  document.getElementById("tables").append(...tableButtons(() => ({ title, tables })));
+  const runs = root.querySelector(".rl-runs");
+  runs.before(runsFilter(runs).element);
+  return Object.entries(figures).map(([place, choices]) => {
+    const figure = studyFigure(globalThis.Plotly, place, showRun);
+    root.querySelector(`[data-plot="${place}"]`).append(figure.element);
+    figure.update(choices);
+    return figure;
+  });
 }
+
+if (reportData.study) drawn.push(...mountStudy(reportData.study));
 for (const query of ["(prefers-color-scheme: dark)", "print"]) {
   matchMedia(query).addEventListener("change", () => drawn.forEach((each) => each.redraw()));
 }
-document.getElementById("csv").onclick = () => download(document.querySelector("h1").textContent, "-episodes.csv", episodesCsv(stores));
+document.getElementById("csv").onclick = () => download(title, "-episodes.csv", episodesCsv(stores));

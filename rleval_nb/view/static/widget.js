@@ -1,6 +1,7 @@
 // Connects the dashboard to the kernel, through anywidget.
+import { reconnect, reportOf, sendCommand, sharedPlotly } from "./connection.js";
 import { mountDashboard } from "./dashboard.js";
-import { download, gunzip } from "./dom.js";
+import { download } from "./dom.js";
 import { Store } from "./store.js";
 
 const ANSWER_MILLISECONDS = 600;
@@ -10,12 +11,10 @@ class Commands {
     Object.assign(this, { model, store, sent: new Map(), errors: new Map(), lastError: null });
   }
 
-  // The kernel may see a command twice, so each has an id.
   send(command, parameters = {}) {
-    const id = crypto.getRandomValues(new Uint32Array(2)).join("-");
+    const id = sendCommand(this.model, command, parameters);
     this.sent.set(id, { command, time: performance.now(), isReceived: false });
     this.lastError = null;
-    this.model.send({ rleval_command: command, id, ...parameters });
     setTimeout(() => this.store.changed(), ANSWER_MILLISECONDS + 20);
     return id;
   }
@@ -40,7 +39,7 @@ class Commands {
     const sent = this.sent.get(reply.reply);
     if (!sent) return; // another page asked
     if (reply.kind === "report") {
-      download(this.store.run.name, "-report.html", new Blob([await gunzip(buffers[0]).arrayBuffer()], { type: "text/html" }));
+      download(this.store.run.name, "-report.html", await reportOf(buffers));
     } else if (reply.kind === "replay") this.store.addReplay(reply.replay);
     else if (sent.command === "replay") this.errors.set(reply.reply, reply.message);
     else this.lastError = reply;
@@ -48,10 +47,7 @@ class Commands {
   }
 }
 
-async function loadPlotly(model) {
-  const carrier = await model.widget_manager.get_model(model.get("_plotly_model"));
-  const source = await gunzip(carrier.get("gzipped")).text();
-  const wrapped = ["const define = undefined, module = { exports: {} }, exports = module.exports;\n", source, "\nexport default module.exports;"];
+export default module.exports;"];
   const url = URL.createObjectURL(new Blob(wrapped, { type: "text/javascript" }));
   try {
     return (await import(url)).default;
@@ -108,10 +104,8 @@ export default () => {
     },
 
     async render({ model, el }) {
-      const loading = (globalThis.rlevalPlotly ??= loadPlotly(model));
-      loading.catch(() => delete globalThis.rlevalPlotly);
       commands.send("shown");
-      return mountDashboard(el, store, commands, await loading);
+      return mountDashboard(el, store, commands, await sharedPlotly(model));
     },
   };
 };

@@ -1,0 +1,1 @@
+"""A study's tables, figures, page and live view."""
