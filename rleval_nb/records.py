@@ -180,7 +180,9 @@ class Evaluation:
         """Whether the numbers that both have mean the same."""
         if self.settings != other.settings or not may_be_one_task(self.task, other.task):
             return False
-        own, theirs = (each.provenance.get("info_metrics", {}) for each in (self, other))
+        own, theirs = self.provenance.get("info_metrics", {}), other.provenance.get("info_metrics", {})
+        if not (own or self.other_tasks):  # the usual case, once for each result that is read
+            return True
         twins = ((each, other.on_task(each.task)) for each in self.other_tasks)
         return all(theirs.get(key, how) == how for key, how in own.items()) and all(
             twin is None or each.measures_as(twin) for each, twin in twins

@@ -5,6 +5,7 @@ import os
 import pytest
 
 from rleval_nb.cli import main
+from tests.study.sweeps import diverged_sweep, run_with
 from tests.synthetic import SAMPLE, run_of
 
 
@@ -19,7 +20,28 @@ def test_show_prints_a_row_for_each_run(tmp_path, capsys):
 def test_report_writes_one_file_for_several_runs(tmp_path):
     run_of([[1, 2]], name="other", folder=tmp_path / "other")
     assert main(["report", str(SAMPLE), str(tmp_path / "other"), "-o", str(tmp_path / "out.html")]) == 0
-    assert "sample against other: inconclusive" in (tmp_path / "out.html").read_text()
+    assert "No task has runs of all groups" in (tmp_path / "out.html").read_text()
+
+
+@pytest.mark.filterwarnings("default")
+def test_a_folder_of_runs_is_shown_and_reported_as_a_study(tmp_path, capsys):
+    folder = str(diverged_sweep(tmp_path / "runs"))
+    run_with([1], "odd\x1b[2J", tmp_path / "other" / "0", tags={"lr": 0.5})
+    for arguments, text in (
+        ([folder], "high against low: no verdict"),
+        ([folder, "--short", "last"], "high against low: better. The difference is +40.0"),
+        ([folder, "--step", "2e3"], "The difference is +70.0"),
+        ([folder, "--step", "final", "--table", "csv"], "low,Synthetic,mean,52.0,"),
+        ([str(tmp_path), "--by", "lr"], "Untagged: runs/high/0"),
+        ([str(tmp_path / "other")], r"odd\x1b[2J"),
+    ):
+        assert main(["show", *arguments]) == 0 and text in (out := capsys.readouterr().out) and "\x1b" not in out
+    assert main(["report", folder, "--short", "drop", "-o", str(tmp_path / "out.html")]) == 0
+    assert "rleval: warning: 5 runs of 'high' are short" in capsys.readouterr().err
+    assert "5 short runs left out" in (tmp_path / "out.html").read_text()
+    assert main(["show", folder, "--by", "lr"]) == 1 and "No run has the tag 'lr'" in capsys.readouterr().err
+    with pytest.raises(SystemExit, match="2"):
+        main(["show", folder, "--step", "soon"])
 
 
 def test_errors_say_what_is_wrong_without_a_traceback(tmp_path, capsys):

@@ -2,8 +2,10 @@
 
 import json
 import math
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import asdict, fields
+from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -33,6 +35,7 @@ _KINDS: dict[str, type[Any]] = {
 _KIND_NAMES = {cls: kind for kind, cls in _KINDS.items()}
 _DTYPES = {"episode": EPISODE, **{name: np.dtype(f"<{name}") for name in ("u1", "i8", "f2", "f4", "f8")}}
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_UNREAD: Body = {"agent_returns": {}, "normalizers": (), "info": {}, "unmeasured": {}}
 _NORMALIZER_ARRAYS = ("loc", "scale", "data_scale", "inputs")
 
 
@@ -91,6 +94,13 @@ def _record(cls: type[T], body: Body) -> T:
     return cls(**(body if body.keys() <= known.keys() else {name: body[name] for name in body if name in known}))
 
 
+def _complete(body: Body) -> None:
+    body["warnings"], body["notes"] = tuple(body["warnings"]), tuple(body["notes"])
+    body.setdefault("aside", body["provenance"].get("weights") == "snapshot")  # format 1 says it only there
+    if not (type(body["id"]) is type(body["step"]) is type(body["segment"]) is int and len(body["episodes"])):
+        raise ValueError("an evaluation lacks its id, its step or its episodes")
+
+
 def _evaluation(body: Body, arrays: Iterator[Any]) -> Evaluation:
     body["episodes"] = next(arrays)
     body["agent_returns"] = {group: next(arrays) for group in body["agent_returns"]}
@@ -100,10 +110,7 @@ def _evaluation(body: Body, arrays: Iterator[Any]) -> Evaluation:
     body["normalizers"] = tuple(_record(Normalizer, each) for each in body["normalizers"])
     body["info"] = {key: next(arrays) for key in body.get("info", ())}
     body["other_tasks"] = tuple(_evaluation(each, arrays) for each in body.get("other_tasks", ()))
-    body["warnings"], body["notes"] = tuple(body["warnings"]), tuple(body["notes"])
-    body.setdefault("aside", body["provenance"].get("weights") == "snapshot")  # format 1 says it only there
-    if not (type(body["id"]) is type(body["step"]) is type(body["segment"]) is int and len(body["episodes"])):
-        raise ValueError("an evaluation lacks its id, its step or its episodes")
+    _complete(body)
     evaluation = _record(Evaluation, body)
     return evaluation.numbered(evaluation.id, evaluation.segment) if evaluation.other_tasks else evaluation
 
@@ -128,3 +135,22 @@ def decode(kind: str, text: str, blob: bytes) -> StoredEvent:
         case "dropped":
             body["steps"] = tuple(body["steps"])
     return _record(_KINDS[kind], body)
+
+
+def _scores(body: Body, arrays: Iterator[Any], is_followed: bool) -> Evaluation:
+    episodes, others = next(arrays), body.get("other_tasks", ())
+    if is_followed or others:
+        unread = len(body["agent_returns"]) + len(_NORMALIZER_ARRAYS) * len(body["normalizers"])
+        deque(islice(arrays, unread + len(body.get("info", ()))), maxlen=0)
+    body.update(_UNREAD, episodes=episodes, other_tasks=tuple([_scores(each, arrays, True) for each in others]))
+    _complete(body)
+    vars(evaluation := object.__new__(Evaluation)).update(body)  # a frozen class sets its fields slowly
+    return evaluation
+
+
+def decode_scores(kind: str, text: str, blob: bytes) -> StoredEvent:
+    """As ``decode``, but faster, since an evaluation gets no arrays other than its episodes."""
+    if kind != "evaluation":
+        return decode(kind, text, blob)
+    body = json.loads(text)
+    return _scores(body, _arrays(body.pop("arrays"), blob), False)

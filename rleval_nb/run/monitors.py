@@ -1,9 +1,9 @@
 """Stable-Baselines3's Monitor files, as one curve of training's episodes."""
 
-import csv
 import io
 import re
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +12,9 @@ import pandas as pd
 from rleval_nb.errors import StoreError
 
 _COLUMNS = ("r", "l", "t")
-_HEADER = re.compile(r'^[\s",;|]*?r[" ]*([,;\t|])[" ]*l[" ]*\1[" ]*t\b.*$', re.IGNORECASE | re.MULTILINE)
+_SEPARATORS = ",;\t|"
+_PADDING = ' \t"\xa0'
+_HEADER_LINES = 50  # among which it has to be
 # Not parsed as JSON, because a spreadsheet cuts the comment into cells and doubles its quotes.
 _START = re.compile(r't_start"*:\s*(\d+(?:\.\d+)?)')
 _MIN_SESSION = 20  # episodes, on average. More frequent returns of t mean that the rows were sorted
@@ -22,22 +24,29 @@ def _fault(path: Path, reason: str) -> StoreError:
     return StoreError(f"The Monitor file {path} gives no training curve: {reason}.")
 
 
-def _cells(path: Path, text: str, header: re.Match[str]) -> pd.DataFrame:
+def _header(path: Path, lines: Sequence[str]) -> tuple[int, str]:
+    """Its place, and its separator."""
+    for (place, line), separator in product(enumerate(lines[:_HEADER_LINES]), _SEPARATORS):
+        if {cell.strip(_PADDING).lower() for cell in line.split(separator)} >= set(_COLUMNS):
+            return place, separator
+    raise _fault(path, "no line names the columns r, l and t. Save it as CSV in UTF-8, with that header")
+
+
+def _cells(path: Path, lines: Sequence[str], header: int, separator: str) -> pd.DataFrame:
     """As text, by line number."""
-    first_line = text.count("\n", 0, start := text.rfind("\n", 0, header.start(1)) + 1) + 1
+    text = io.StringIO("\n" * header + "\n".join(lines[header:]))  # so that pandas counts the lines as the file does
     try:
         table = pd.read_csv(
-            io.StringIO(text[start:]), sep=header[1], header=None, dtype=str, na_filter=False, skip_blank_lines=False
+            text, sep=separator, skiprows=header, header=None, dtype=str, na_filter=False, skip_blank_lines=False
         )
-    except (pd.errors.ParserError, csv.Error) as error:
-        reason = f"counting from its header on line {first_line}, {str(error).strip().rpartition('error: ')[2]}"
-        raise _fault(path, f"{reason}. Mend or remove that row") from error
-    table = table.apply(lambda column: column.str.strip()).set_axis(table.index + first_line)
-    names = table.iloc[0].str.lower().tolist()
-    cells = table.iloc[1:, [names.index(name) for name in _COLUMNS if name in names]]
-    if cells.shape[1] < len(_COLUMNS):
-        raise _fault(path, f"line {first_line} lacks one of the columns r, l and t. Restore its header")
-    return cells.set_axis(list(_COLUMNS), axis=1)[(cells != "").any(axis=1).to_numpy()]
+    except pd.errors.ParserError as error:
+        raise _fault(path, f"{str(error).strip().rpartition('error: ')[2]}. Mend or remove that row") from error
+    names = [name.strip(_PADDING).lower() for name in table.iloc[0]]
+    if not set(names) >= set(_COLUMNS):
+        raise _fault(path, f"line {header + 1} lacks one of the columns r, l and t. Restore its header")
+    cells = pd.DataFrame({name: table[names.index(name)].str.strip(_PADDING) for name in _COLUMNS})
+    cells = cells.set_axis(cells.index + header + 1).iloc[1:]
+    return cells[(cells != "").any(axis=1)]
 
 
 def _numbers(path: Path, cells: pd.DataFrame, separator: str) -> pd.DataFrame:
@@ -64,12 +73,11 @@ def _episodes(path: Path, needs_start: bool) -> tuple[np.ndarray, str | None]:
     text = path.read_text(encoding="utf-8-sig", errors="replace")
     if not text.strip():  # as in the moment of its making
         return np.zeros((0, 3)), None
-    if (header := _HEADER.search(text)) is None:
-        raise _fault(path, "no line starts with the columns r, l and t. Save it as CSV in UTF-8, with that header")
-    start = _START.search(text, 0, header.end())
+    header, separator = _header(path, lines := text.split("\n"))
+    start = _START.search("\n".join(lines[:header]))
     if start is None and needs_start:
         raise _fault(path, "its first line with t_start is gone, which orders it among the others. Restore that line")
-    numbers = _numbers(path, _cells(path, text, header), header[1])
+    numbers = _numbers(path, _cells(path, lines, header, separator), separator)
     episodes, doubt = numbers.to_numpy(copy=True), None
     times = episodes[:, 2]
     if 0 < len(restarts := np.flatnonzero(np.diff(times) < 0)) <= max(1, len(times) / _MIN_SESSION):

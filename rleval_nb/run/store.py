@@ -4,7 +4,7 @@ import json
 import os
 import sqlite3
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from zlib import crc32
@@ -131,12 +131,12 @@ class Store:
                 raise self._foreign("it is not an SQLite database, or its header is damaged") from error
             raise self._damaged(error) from error
 
-    def _decoded(self, expected: int, row: _Row) -> StoredEvent:
+    def _decoded(self, expected: int, row: _Row, decode: Callable[[str, str, bytes], StoredEvent]) -> StoredEvent:
         position, kind, body, arrays, checksum = row
         try:
             if position != expected or checksum != _checksum(kind, body, arrays):
                 raise ValueError("it is missing, or its checksum is wrong")
-            return codec.decode(kind, body, arrays)
+            return decode(kind, body, arrays)
         except (ValueError, TypeError, KeyError, AttributeError, IndexError, StopIteration, RuntimeError) as error:
             raise self._damaged(f"event {expected} is unreadable ({error})") from error
 
@@ -152,7 +152,7 @@ class Store:
                     rows.append(row)
                     size += sys.getsizeof(row[3])
             self.has_more = size >= _READ_BYTES
-        return [self._decoded(expected, row) for expected, row in enumerate(rows, len(known) + 1)]
+        return [self._decoded(expected, row, codec.decode) for expected, row in enumerate(rows, len(known) + 1)]
 
     def read_scores(self) -> list[StoredEvent]:
         """What a study needs of a run: all but its videos, training curves and snapshots."""
@@ -160,7 +160,7 @@ class Store:
             rows = connection.execute(f"{_SELECT} WHERE kind NOT IN {_UNSCORED} ORDER BY position").fetchall()
             if connection.execute("SELECT count(*) < max(position) FROM events").fetchone() == (1,):
                 raise self._damaged("an event is missing")
-        return [self._decoded(row[0], row) for row in rows]
+        return [self._decoded(row[0], row, codec.decode_scores) for row in rows]
 
     def write(self, events: Sequence[StoredEvent], patience: float) -> None:
         """Adds durably those of the run's ``events`` that it lacks: all of them, or none.

@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from rleval_nb import stats
 from rleval_nb.records import Evaluation, Failure, Opening, Stop, StopRule, StoredEvent, Tags
 from rleval_nb.run.curve import Curve
 
+_TELLING = (Evaluation, Failure, Opening, Stop, StopRule)
 # An env's description goes on with its arguments and its layers, which are settings of the task.
 _ENV_ID = re.compile(r"(.*?)(?:\(\w+=| > |$)", re.DOTALL)
 
@@ -69,7 +71,7 @@ def _series(parts: list[Evaluation], failures: list[Failure]) -> Series:
     by_step = {each.step: each for each in parts}
     return Series(
         np.array(list(by_step), np.int64),
-        np.array([each.mean for each in by_step.values()]),
+        np.array([stats.mean(each.returns) for each in by_step.values()]),
         {each.step: each.message[:300] for each in failures if each.step not in by_step},
         {step: each.warnings[0] for step, each in by_step.items() if each.warnings},
         parts[-1].settings if parts else {},
@@ -94,7 +96,7 @@ def trace_of(events: Iterable[StoredEvent], folder_name: str | None = None) -> T
     curve, openings, failures, stop = Curve(), list[Opening](), list[Failure](), None
     count = 0
     for event in events:
-        count += isinstance(event, Evaluation | Failure | Opening | Stop | StopRule)
+        count += isinstance(event, _TELLING)
         match event:
             case Evaluation(confirms=None):
                 curve.add(event)

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
-from scipy import stats
 
 from rleval_nb import load_run, report
 from tests.synthetic import SAMPLE, learning_curve, run_of
@@ -60,42 +59,15 @@ def test_text_stays_text_in_the_page_and_the_csv(open_report, tmp_path):
     names = ["</script><b>x", '=HYPERLINK("a"), <img src=x>']
     runs = [run_of([[0.1 + 0.2, -2], [3, 4]], name=name) for name in names]
     page = open_report(report(runs, tmp_path / "report.html"))
-    expect(page.locator("#groups .legendtext")).to_have_text(names)
-    expect(page.locator(".rl-run > summary b")).to_have_text(names)
+    expect(plot(page, "curves").locator(".legendtext")).to_have_text(names)
+    expect(page.locator(".rl-run > summary b")).to_have_text([f"{names[0]} #1", f"{names[1]} #2"])
+    expect(page.locator(".rl-scores tbody th")).to_have_text(names)
+    expect(page.locator("img")).to_have_count(0)
     with page.expect_download() as download:
         button(page, "Download episodes").click()
     rows = list(csv.DictReader(download.value.path().read_text().splitlines()))
     assert [row["run"] for row in rows] == [names[0]] * 4 + ["'" + names[1]] * 4
     assert [float(row["return"]) for row in rows[:4]] == [0.1 + 0.2, -2, 3, 4]
-
-
-def test_several_runs_are_grouped_by_name(open_report, tmp_path):
-    runs = [
-        run_of(
-            learning_curve(10 + seed, seed=seed) + shift + 40 * seed,
-            [step * (900 + 50 * seed) for step in range(10 + seed)],
-            name,
-        )
-        for name, shift in (("tuned", 300), ("default", 0))
-        for seed in range(3)
-    ]
-    page = open_report(report(runs, tmp_path / "report.html"))
-    expect(page.locator("#groups .legendtext")).to_have_text(["tuned (mean of 3)", "default (mean of 3)"])
-    assert plot(page, "runs").evaluate("plot => plot.data.length") == 2 * (3 + 2)
-    expect(page.locator("body")).to_contain_text("tuned against default: better")
-    expect(page.locator("body")).to_contain_text("Only 3 and 3 runs")
-    screenshot(page.locator("body"), "report-groups")
-    page.locator(".rl-run > summary").nth(1).click()
-    assert len(trace(page.locator(".rl-run").nth(1), "returns", "mean")) == 11
-
-
-def test_the_band_across_runs_covers_only_steps_that_all_runs_span(open_report, tmp_path):
-    runs = [run_of([[0], [10]], steps=[0, 100]), run_of([[4], [6], [20]], steps=[20, 60, 200])]
-    page = open_report(report(runs, tmp_path / "report.html"))
-    first, second, band, mean = plot(page, "runs").evaluate("plot => plot.data.map(({ x, y }) => ({ x, y }))")
-    assert (first["x"], second["y"]) == ([0, 100], [4, 6, 20])
-    assert (mean["x"], mean["y"]) == ([20, 60, 100], [3, 6, 10])
-    assert (band["y"][-1], band["y"][0]) == pytest.approx(stats.ttest_1samp([2, 4], 0).confidence_interval())
 
 
 @pytest.mark.parametrize(("features", "rows"), [(3, 3), (400, 400), (84 * 84, 64)])
