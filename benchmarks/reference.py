@@ -14,7 +14,7 @@ NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
 TIME_LIMIT = 600
 # By how much the final mean return must exceed that of the untrained policy.
 MARGINS = {"quickstart": 200, "sac_mujoco": 5, "recurrent": 100, "dqn_trainer": 50}
-MARGINS |= {"sb3_ppo": 500, "single_file_ppo": 200}
+MARGINS |= {"sb3_ppo": 500, "single_file_ppo": 200, "study": 50}
 # The final mean return that a notebook says it trains to.
 STATED = {"sb3_ppo": -300, "single_file_ppo": 475}
 

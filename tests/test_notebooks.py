@@ -15,6 +15,7 @@ SHORT = {
     "dqn_trainer": "total_frames, frames_per_batch, seeds = 100, 50, 2",
     "sb3_ppo": "total_timesteps, n_steps = 1_024, 128",
     "single_file_ppo": "total_steps, horizon = 512, 32",
+    "study": "total_steps, seeds, episodes = 200, 2, 1",
 }
 EXPECTED = {
     "quickstart": "confirmed at",
@@ -23,6 +24,7 @@ EXPECTED = {
     "dqn_trainer": "Comparison(verdict=",
     "sb3_ppo": "Restored:",
     "single_file_ppo": "on fresh seeds",
+    "study": "| Group    | ",
 }
 # The short budget's own doing, and the mistake that a notebook makes on purpose.
 ALLOWED = {"dqn_trainer": {"[few-runs]"}, "sac_mujoco": {"[different-layer]", "[out-of-range]"}}
@@ -44,4 +46,6 @@ def test_a_notebook_gives_results_and_no_stray_warning(name, tmp_path):
     warned = re.findall(r"Warning: .*?(\[[a-z0-9-]+\])?$", "".join(stray), re.MULTILINE)
     assert len(warned) >= len(stray) and set(warned) == ALLOWED.get(name, set()), stray
     assert runs and all(results > 0 and failures == 0 for _, _, results, failures in runs)
-    assert EXPECTED[name] in "".join(o.get("text") or o.data["text/plain"] for o in outputs)
+    assert EXPECTED[name] in "".join(
+        o.get("text") or o.data.get("text/markdown") or o.data["text/plain"] for o in outputs
+    )

@@ -129,10 +129,14 @@ class Analysis:
         """By the mean, which sees the failed runs that the IQM cuts off, and whose test holds its level."""
         return _advised(*self._compare(a, b), verdicts.ALPHA)
 
+    def _leader_first(self, a: str, b: str) -> tuple[str, str]:
+        first, second = (self.figures(self.sample(group, self.tasks_for(a, b)), "mean")[0] for group in (a, b))
+        return (b, a) if second > first else (a, b)
+
     @cached_property
     def comparisons(self) -> dict[tuple[str, str], GroupComparison]:
         """Of all pairs that have a task in common. The p-values, and so the verdicts, are Holm's."""
-        pairs = [pair for pair in combinations(self.scores.groups, 2) if self.tasks_for(*pair)]
+        pairs = [self._leader_first(*pair) for pair in combinations(self.scores.groups, 2) if self.tasks_for(*pair)]
         found = {pair: self._compare(*pair) for pair in pairs}
         tested = {pair: each.p_value for pair, (each, _) in found.items() if not math.isnan(each.p_value)}
         adjusted = dict(zip(tested, verdicts.holm(list(tested.values())).tolist(), strict=True))

@@ -109,7 +109,7 @@ def test_the_step_is_the_lowest_of_the_groups_furthest_for_each_task_and_an_earl
     with told() as warned:
         table = study.table()
     assert "On 'X' it is 2,000, where 'a' ends, though 'b' reaches 9,000" in warned["early-step"]
-    assert "'Y'" not in warned["early-step"] and "At step 2,000 on X, 5,000 on Y." in table
+    assert "'Y'" not in warned["early-step"] and "At step 2,000 on X, 5,000 on Y," in table
     assert "early step" in study.compare("a", "b").remark
     with told() as warned:
         assert Study(runs, step="final").scores().step.tolist() == [2000, 6000, 9000, 5000]

@@ -47,29 +47,6 @@ class Commands {
   }
 }
 
-export default module.exports;"];
-  const url = URL.createObjectURL(new Blob(wrapped, { type: "text/javascript" }));
-  try {
-    return (await import(url)).default;
-  } finally {
-    URL.revokeObjectURL(url);
-  }
-}
-
-// anywidget drops every message to a model that took over two seconds to load, which happens on a busy page.
-// Such a model gets ipywidgets' own handler instead. Returns whether it had to.
-async function reconnect(model) {
-  const own = await model.widget_manager.get_model(model.get("_comm_id"));
-  try {
-    await own._handle_comm_msg?.({ content: { data: {} } });
-    return false;
-  } catch {
-    const inherited = Object.getPrototypeOf(own.constructor.prototype);
-    own.comm?.on_msg(inherited._handle_comm_msg.bind(own));
-    return true;
-  }
-}
-
 export default () => {
   const store = new Store();
   let commands;

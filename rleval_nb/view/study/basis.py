@@ -39,15 +39,15 @@ def step_on(scores: Scores, task: str) -> str:
 def _steps(scores: Scores, tasks: Sequence[str]) -> str:
     steps, word = {task: scores.step_of(task) or 0 for task in tasks}, unit(scores)
     if not has_steps(scores):
-        return "The scores have no step."
+        return "At an unstated step"
     if scores.rules.step == "final":
         ends = span(each.step for each in scores.all if each.task in steps and each.step is not None)
-        return f"At each run's own last result, at {word} {ends}."
+        return f"At each run's own last result, at {word} {ends}"
     if len(set(steps.values())) < 2:
-        return f"At {word} {span(steps.values())}."
+        return f"At {word} {span(steps.values())}"
     if len(tasks) > _NAMED_TASKS:
-        return f"At each task's own {word}, from {span(steps.values())}."
-    return f"At {word} {', '.join(f'{step:,} on {task}' for task, step in steps.items())}."
+        return f"At each task's own {word}, from {span(steps.values())}"
+    return f"At {word} {', '.join(f'{step:,} on {task}' for task, step in steps.items())}"
 
 
 def scaling(scores: Scores, tasks: Sequence[str]) -> str:
@@ -79,7 +79,7 @@ def statement(scores: Scores, tasks: Sequence[str], scaled: str | None) -> str:
     if not tasks:
         return "No run has a result yet."
     scale = f"{scaled} {scaling(scores, tasks)}." if scaled else "Returns are not scaled."
-    return f"{_steps(scores, tasks)} {_runs(scores, tasks)} {scale}"
+    return f"{_steps(scores, tasks)}, with {_runs(scores, tasks)} {scale}"
 
 
 def caveat(uses: Iterable[tuple[str, Sample | None]]) -> str:
@@ -98,5 +98,5 @@ def caveat(uses: Iterable[tuple[str, Sample | None]]) -> str:
             f"{floor(each.low)} to {ceil(each.high)}% for the {_IN_SENTENCES[statistic]}"
         )
     rough = "; ".join(f"{', '.join(parts)} with {size}" for size, parts in by_size.items())
-    text = f"Some intervals are rough: how often they hold depends on the shape of the scores, in simulation {rough}."
+    text = f"Some intervals are rough. For simulated scores of several shapes, their coverage was {rough}."
     return " ".join(filter(None, [text * bool(rough), "A single run gives no interval." * has_none]))

@@ -177,7 +177,7 @@ def aggregates(analysis: Analysis) -> Figure:
         suffix, domain = str(panel + 1) * bool(panel), [0.26 * panel, 0.26 * panel + 0.22]
         axes = {"xaxis": f"x{suffix}", "yaxis": f"y{suffix}"}
         traces += [_point(analysis, g, i, analysis.aggregate(g, statistic), **axes) for i, g in enumerate(samples)]
-        ticks = {"nticks": 4, "fixedrange": True, "zeroline": False, "title": {"text": name}}
+        ticks = {"nticks": 6, "fixedrange": True, "zeroline": False, "title": {"text": name}}
         layout[f"xaxis{suffix}"] = {"domain": domain, "anchor": axes["yaxis"], **ticks}
         layout[f"yaxis{suffix}"] = {**rows, "anchor": axes["xaxis"], "showticklabels": not panel}
     caption = [

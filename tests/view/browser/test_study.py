@@ -15,8 +15,9 @@ pytestmark = pytest.mark.filterwarnings(r"ignore:(?s).* \[[a-z-]+\]$:UserWarning
 
 FIGURES = ("aggregates", "curves", "improvement", "profiles")
 LEGEND_FITS = """plot => {
-    const [legend, area, box] = [plot.querySelector('.legend'), plot.querySelector('.nsewdrag'), plot].map(e => e.getBoundingClientRect());
-    return legend.bottom <= area.top + 1 && legend.top >= box.top - 1 && legend.right <= box.right + 1 && area.height > 180;
+    const [legend, area] = ['.legend', '.nsewdrag'].map(name => plot.querySelector(name).getBoundingClientRect());
+    const box = plot.getBoundingClientRect(), isInside = legend.top >= box.top - 1 && legend.right <= box.right + 1;
+    return isInside && legend.bottom <= area.top + 1 && area.height > 180;
 }"""
 
 
@@ -33,7 +34,7 @@ def test_a_report_draws_what_python_does_and_downloads_it(open_report, tmp_path,
     for name in FIGURES:
         drawn = plot(page, name).evaluate("plot => plot.data.map(each => [each.x, each.y])")
         assert drawn == [[list(each.x), list(each.y)] for each in study.figure(name).data]
-        expect(page.locator(f'[data-plot="{name}"] .rl-caption')).to_contain_text("step 110,000. 5 runs for each")
+        expect(page.locator(f'[data-plot="{name}"] .rl-caption')).to_contain_text("step 110,000, with 5 runs")
     screenshot(page.locator("body"), f"study-report-{scheme}")
     for name, kind in (("Markdown", "markdown"), ("CSV", "csv"), ("LaTeX", "latex")):
         assert downloaded(page, name) == study.table(kind)
@@ -119,9 +120,9 @@ def test_the_live_view_follows_a_sweep_and_opens_a_run(notebook, kernel, scheme)
     expect(view.locator(".rl-opened .rl-tile").first).to_contain_text("31.0")
     screenshot(view, f"study-live-run-{scheme}")
     view.get_by_role("tab", name="Comparisons").click()
-    expect(view.locator(".rl-verdicts")).to_contain_text("worse")
+    expect(view.locator(".rl-verdicts")).to_contain_text("better")
     screenshot(view, f"study-live-comparisons-{scheme}")
-    assert "a2c against sac: worse" in downloaded(book.page, "Export report")
+    assert "sac against a2c: better" in downloaded(book.page, "Export report")
     book.touch("stop")
     book.finish()
     book.run(0)  # the earlier view and its run's dashboard end with their output
