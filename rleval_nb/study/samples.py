@@ -56,6 +56,9 @@ class Course(Sample):
         self.design.resamples = CURVE_RESAMPLES
         returns, is_short = (np.array(each).T for each in zip(*(e.at(axis.steps_for(e)) for e in members), strict=True))
         is_absent = np.isnan(returns) | (is_short & (scores.rules.short == "refuse"))
+        for column, each in enumerate(members if scores.rules.short == "refuse" else ()):
+            if each.is_short and each.step is not None:  # its last score is not drawn on beyond its step
+                is_absent[:, column] |= axis.steps_for(each) > each.step
         self._is_known = ~is_absent.any(axis=1)
         self._returns = np.nan_to_num(returns)
 

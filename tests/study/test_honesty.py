@@ -31,7 +31,7 @@ def test_a_setting_that_diverged_gets_no_figure_and_no_verdict(diverged):
     assert scores.loc["low/1"].tolist() == ["low", "Synthetic", 5000, 51, False]
     assert repr(study).splitlines()[2].endswith("it has only failed from step 3,000: The action is NaN.")
     curve = next(each for each in study.figure("curves", "mean").data if each.name == "high")
-    assert curve.y == (82, 92, 92, None, None)
+    assert curve.y == (82, 92, None, None, None)
 
 
 def test_the_user_may_count_their_last_scores_or_an_earlier_step(diverged):

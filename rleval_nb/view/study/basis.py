@@ -69,8 +69,8 @@ def _runs(scores: Scores, tasks: Sequence[str]) -> str:
     text = f"{span(counts)} run{'s' * (set(counts) != {1})} for each group"
     text += f" and task, over {len(tasks):,} tasks" if len(tasks) > 1 else "".join(f", on {task}" for task in tasks)
     if short := len({id(each.run) for each in scores.all if each.is_short and each.task in (*tasks, None)}):
-        fate = {"refuse": "withheld", "last": "counted with the last score", "drop": "left out"}[scores.rules.short]
-        text += f"; {count_of(short, 'short run')}" + (f", so figures are {fate}" if fate == "withheld" else f" {fate}")
+        fates = {"last": " counted with the last score", "drop": " left out"}
+        text += f"; {count_of(short, 'short run')}{fates.get(scores.rules.short, ', on which no figure rests')}"
     return f"{text}."
 
 
