@@ -13,9 +13,9 @@ from rleval_nb.run.sb3_reader import file_of
 from rleval_nb.runs import load_run, report
 from rleval_nb.studies import Study
 from rleval_nb.study.scores import SHORT
-from rleval_nb.view.study import page, tables
+from rleval_nb.view.study import formats, page
 from rleval_nb.view.summary import details
-from rleval_nb.view.words import interval_text, number
+from rleval_nb.view.words import aligned, interval_text, number, one_line
 
 _COLUMNS = "folder,name,evaluations,step,final,95% interval,best,at step,confirmed,failures"
 _STUDY_OPTIONS = ("by", "step", "short")
@@ -45,7 +45,7 @@ def _show_runs(folders: Sequence[Path]) -> None:
         table.append([*row, number(confirmed.mean) if confirmed else "-", str(len(history.failures))])
         if lines := details(history):
             below += ["", f"{folder}:", *(f"  {line}" for line in lines)]
-    print(*map("  ".join, tables.aligned(table, left=2)), *map(tables.one_line, below), sep="\n")
+    print(*map("  ".join, aligned(table, left=2)), *map(one_line, below), sep="\n")
 
 
 def _show(arguments: argparse.Namespace) -> int:
@@ -79,7 +79,7 @@ def _step(text: str) -> int | str:
 
 
 def _print_warning(message: Warning | str, *_: object) -> None:
-    print(f"rleval: warning: {tables.one_line(str(message))}", file=sys.stderr)
+    print(f"rleval: warning: {one_line(str(message))}", file=sys.stderr)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -97,7 +97,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--by", metavar="TAG", help="the tag that groups the runs. Default: their names")
         command.add_argument("--step", type=_step, help="or 'final'. Default: the furthest that all groups reach")
         command.add_argument("--short", choices=SHORT, help="for runs that end before the step. Default: refuse")
-    show.add_argument("--table", choices=tables.FORMATS, help="print only the table of groups by tasks")
+    show.add_argument("--table", choices=formats.FORMATS, help="print only the table of groups by tasks")
 
     trial = commands.add_parser("demo", help="open a copy of the quickstart notebook in JupyterLab")
     trial.set_defaults(command=lambda given: (demo.train if given.headless else demo.open_in_lab)(given.out))
@@ -114,7 +114,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.showwarning = _print_warning  # type: ignore[assignment]
             return int(arguments.command(arguments))
     except (OSError, StoreError, EvaluationError, UnknownTag) as error:
-        print(f"rleval: {tables.one_line(str(error))}", file=sys.stderr)
+        print(f"rleval: {one_line(str(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -13,7 +13,7 @@ CODES = frozenset(
     stuck-thread summarised-statistics task-failed unconfirmable-target unread-training unrestored-statistics
     unstored-snapshot unstored-state
     early-step missing-range repeated-run runs-left-out short-runs unread-log unread-successes unshared-tasks
-    warned-scores
+    averaged-rows failed-runs mixed-group uneven-steps unknown-task warned-scores
     """.split()  # noqa: SIM905
 )
 

@@ -227,6 +227,7 @@ class Failure:
     traceback: str
     time: float = 0.0
     task: str | None = None
+    aside: bool | None = None  # it says nothing of where training is. None in runs that did not record that
 
 
 Address = tuple[int | str, ...]

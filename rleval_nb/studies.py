@@ -12,20 +12,22 @@ from typing import TYPE_CHECKING, Any, Literal
 import pandas as pd
 
 from rleval_nb.errors import UnknownTag, listed, warn_caller
+from rleval_nb.run.journal import Journal
 from rleval_nb.runs import Run
-from rleval_nb.study import concerns, frames
+from rleval_nb.study import doubts, frames
 from rleval_nb.study.analysis import Analysis, GroupComparison
 from rleval_nb.study.estimates import STATISTICS
 from rleval_nb.study.follower import Follower
 from rleval_nb.study.scores import SHORT, Rules
 from rleval_nb.view.display import StudyPresenter
 from rleval_nb.view.report import render_study, write_report
-from rleval_nb.view.study import basis, figures, page, tables
+from rleval_nb.view.study import basis, figures, formats, page, tables
 
 if TYPE_CHECKING:
     import plotly.graph_objects as go
 
 _Source = str | os.PathLike[str] | Run
+_UNSEEN_IN_SCORES = ("runs-left-out", "averaged-rows")
 _FIGURES = ("curves", "aggregates", "profiles", "improvement")
 
 
@@ -58,15 +60,26 @@ def _checked_ranges(ranges: Any) -> dict[str, tuple[float, float]]:
     return checked
 
 
+def _given(source: Any) -> list[Path | Journal]:
+    given: list[Any] = list(source) if isinstance(source, Iterable) and not isinstance(source, str) else [source]
+    if not given or not all(isinstance(each, str | os.PathLike | Run) for each in given):
+        kinds = (
+            "a folder, a non-empty list of folders or runs (evaluator.run), a dict of those by group, or a DataFrame"
+        )
+        raise TypeError(f"Study takes {kinds}.")
+    return [each._journal if isinstance(each, Run) else Path(each) for each in given]
+
+
 def _follower(source: Any, rules: Rules) -> Follower:
     if isinstance(source, pd.DataFrame):
         runs = frames.runs_of(source, rules.by)
         return Follower(lambda: runs, replace(rules, by="name"), "Study")
-    given: list[Any]
-    given = list(source) if isinstance(source, Iterable) and not isinstance(source, str | Mapping) else [source]
-    if not given or not all(isinstance(each, str | os.PathLike | Run) for each in given):
-        raise TypeError("Study takes a folder, a non-empty list of folders or of runs (evaluator.run), or a DataFrame.")
-    return Follower.of([each._journal if isinstance(each, Run) else Path(each) for each in given], rules)
+    if not isinstance(source, Mapping):
+        return Follower.of(_given(source), rules)
+    if rules.by != "name":
+        raise ValueError("A dict names the groups itself. Leave out by, or pass a list.")
+    pairs = [(str(group), each) for group, own in source.items() for each in _given(own)]
+    return Follower.of([each for _, each in pairs] or _given([]), rules, [group for group, _ in pairs])
 
 
 class Study:
@@ -74,8 +87,8 @@ class Study:
 
     Args:
         source: A folder, which is searched at any depth for runs and for Stable-Baselines3's ``evaluations.npz``. Or a
-            list of folders or runs. Or a DataFrame with the columns ``group``, ``run`` and ``return``, and optionally
-            ``task`` and ``step``.
+            list of folders or runs, or a dict of such by group. Or a DataFrame with the columns ``group``, ``run`` and
+            ``return``, and optionally ``task`` and ``step``.
         by: "name", or the tag or the column that groups the runs. A run without a name goes by its parent folder.
         ranges: For each task, the returns that become 0 and 1. The default is its lowest and highest score.
         step: The step at which runs are scored, or "final" for each run's last result. The default is, for each task,
@@ -90,7 +103,7 @@ class Study:
 
     def __init__(
         self,
-        source: "_Source | Iterable[_Source] | pd.DataFrame",
+        source: "_Source | Iterable[_Source] | Mapping[str, _Source | Iterable[_Source]] | pd.DataFrame",
         *,
         by: str = "name",
         ranges: Mapping[str, tuple[float, float]] | None = None,
@@ -105,8 +118,9 @@ class Study:
         self._presenter = StudyPresenter(self._follower)
         scores = self._follower.now().scores
         if not scores.groups and (traces := [each.trace for each in scores.runs if each.trace]):
-            tags = listed(sorted({tag for each in traces for tag in each.tags})) or "none"
-            raise UnknownTag(f"No run has the tag {by!r}. Their tags are: {tags}. Use one of those, or by='name'.")
+            tags = listed(sorted({tag for each in traces for tag in each.tags}))
+            cure = f"Their tags are: {tags}." if tags else "They have no tags: group them by name, or in a dict."
+            raise UnknownTag(f"No run has the tag {by!r}. {cure}")
 
     def _now(self) -> Analysis:
         if not (analysis := self._follower.now()).scores.runs:
@@ -116,7 +130,7 @@ class Study:
 
     def _told(self) -> Analysis:
         """For a call whose answer has no room for the warnings."""
-        for finding in concerns.findings((analysis := self._now()).scores):
+        for finding in doubts.findings((analysis := self._now()).scores):
             if not finding.is_note:
                 warn_caller(str(finding), UserWarning)
         return analysis
@@ -127,7 +141,7 @@ class Study:
         ``step`` is that of the result which gives the score. A run without one has NaN in both.
         """
         scores = self._follower.now().scores
-        for finding in concerns.left_out(scores):
+        for finding in (each for each in doubts.findings(scores) if each.code in _UNSEEN_IN_SCORES):
             warn_caller(str(finding), UserWarning)
         rows = [(e.group, e.task, e.run.label, e.step, e.value, e.is_short) for e in scores.all]
         frame = pd.DataFrame(rows, columns=["group", "task", "run", "step", "score", "short"])
@@ -169,8 +183,8 @@ class Study:
         pair = [self._group(analysis := self._now(), a), self._group(analysis, b)]
         if pair[0] == pair[1]:
             raise ValueError(f"compare takes two different groups, and got {a!r} twice.")
-        found = [*concerns.findings(analysis.scores, pair), concerns.few_runs(analysis.lone_sizes(pair))]
-        texts = tuple(str(each) for each in found if each and not each.is_note and each.code != "unshared-tasks")
+        found = [*doubts.findings(analysis.scores, pair), doubts.few_runs(analysis.lone_sizes(pair))]
+        texts = tuple(str(each) for each in found if each and not each.is_note)
         for text in texts:
             warn_caller(text, UserWarning)
         return replace(analysis.compare(pair[0], pair[1]), warnings=texts)
@@ -205,7 +219,7 @@ class Study:
         if task is not None and name != "curves":
             raise ValueError(f"task is for curves, and {name!r} is over all shared tasks. Leave it out.")
         if name == "improvement":
-            has_few = against is None and len(analysis.comparisons) <= figures.MAX_PAIRS
+            has_few = against is None and analysis.has_all_pairs and len(analysis.comparisons) <= figures.MAX_PAIRS
             figure = figures.improvement(analysis, None if has_few else rival)
         elif task is None and not scores.shared_tasks:
             cure = f"Draw the curves of one, with task= and one of {listed(scores.tasks)}, or pass fewer groups."
@@ -225,7 +239,7 @@ class Study:
             format: "markdown", "latex" or "csv".
             statistic: The aggregate, as ``aggregate`` takes it.
         """
-        write = tables.FORMATS[_one_of("format", format, tables.FORMATS)]
+        write = formats.FORMATS[_one_of("format", format, formats.FORMATS)]
         return write(tables.table_of(self._told(), _one_of("statistic", statistic, STATISTICS)))
 
     def to_html(self, path: str | os.PathLike[str]) -> Path:

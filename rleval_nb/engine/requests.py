@@ -81,6 +81,10 @@ class Request(Generic[T]):
         names += [] if task is None else [f"task '{task}'"]
         return f"In {', '.join(names)}: " if names else ""
 
+    def is_aside(self, journal: Writer) -> bool:
+        """Whether it says nothing of where training is."""
+        return True
+
     def jobs(self, journal: Writer) -> list[Job]:
         if isinstance(self.snapshot, Exception):
             raise self.snapshot
@@ -134,10 +138,16 @@ class Score(Request[Evaluation]):
         own: dict[str, Any] = {"sources": sources, "is_old": is_old, "mark": mark}
         return cls(snapshot=snapshot, step=step or 0, counted=step is None, tasks=tasks, **own)
 
+    def _is_behind(self, final: Evaluation | None) -> bool:
+        return self.is_old or (self.is_repeat and final is not None and self.step < final.step)
+
+    def is_aside(self, journal: Writer) -> bool:
+        return self._is_behind((curve := journal.history.curve).final) or curve.has_no_step_for(self.counted)
+
     def conclude(self, played: Played, scorer: Scorer, journal: Writer, lost: Lost) -> tuple[Evaluation, Keepable]:
         job, outcome = played[0][0], _outcome(played[0][1])
         final, previous = journal.history.curve.final, journal.history.last_settled
-        aside = self.is_old or (self.is_repeat and final is not None and self.step < final.step)
+        aside = self._is_behind(final)
         if aside and final is not None and not (final.aside or self.counted) and self.step > final.step:
             text = "A Snapshot never moves the curve or run.final, even if it is newer. For that, pass the weights."
             outcome.findings.append(Finding("off-curve", text, is_note=True))

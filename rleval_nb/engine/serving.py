@@ -128,7 +128,8 @@ class Server:
 
     def _record(self, request: Request[object], task: str | None, trouble: Trouble) -> None:
         message = request.naming(task) + trouble.message
-        self.journal.add(Failure(request.step, message, trouble.traceback, time.time(), task))
+        aside = request.is_aside(self.journal)
+        self.journal.add(Failure(request.step, message, trouble.traceback, time.time(), task, aside))
 
     def _fail_task(self, request: Request[object], task: str | None, trouble: Trouble) -> None:
         with self.journal.reporting("Recording a failure"):

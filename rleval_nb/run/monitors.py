@@ -17,7 +17,8 @@ _PADDING = ' \t"\xa0'
 _HEADER_LINES = 50  # among which it has to be
 # Not parsed as JSON, because a spreadsheet cuts the comment into cells and doubles its quotes.
 _START = re.compile(r't_start"*:\s*(\d+(?:\.\d+)?)')
-_MIN_SESSION = 20  # episodes, on average. More frequent returns of t mean that the rows were sorted
+_DECIMAL_COMMA = r",(?:\d{1,2}|\d{4,})(?!\d)"
+_MIN_SESSION = 5  # episodes, on average. More frequent returns of t mean that the rows were sorted
 
 
 def _fault(path: Path, reason: str) -> StoreError:
@@ -49,10 +50,10 @@ def _cells(path: Path, lines: Sequence[str], header: int, separator: str) -> pd.
     return cells[(cells != "").any(axis=1)]
 
 
-def _numbers(path: Path, cells: pd.DataFrame, separator: str) -> pd.DataFrame:
-    # Beside a point, or between commas, a comma could as well part the thousands.
+def _numbers(path: Path, cells: pd.DataFrame) -> pd.DataFrame:
+    # Beside a point, or always before three digits, a comma could as well part the thousands.
     has_points = any(cells[name].str.contains(".", regex=False).any() for name in _COLUMNS)
-    marks_decimals = not has_points and (separator != "," or cells["t"].str.contains(r",\d{4}").any())
+    marks_decimals = not has_points and any(cells[name].str.contains(_DECIMAL_COMMA).any() for name in _COLUMNS)
     written = cells.replace(",", ".", regex=True) if marks_decimals else cells
     numbers = written.apply(pd.to_numeric, errors="coerce").astype(float)
     is_bad = {
@@ -77,7 +78,7 @@ def _episodes(path: Path, needs_start: bool) -> tuple[np.ndarray, str | None]:
     start = _START.search("\n".join(lines[:header]))
     if start is None and needs_start:
         raise _fault(path, "its first line with t_start is gone, which orders it among the others. Restore that line")
-    numbers = _numbers(path, _cells(path, lines, header, separator), separator)
+    numbers = _numbers(path, _cells(path, lines, header, separator))
     episodes, doubt = numbers.to_numpy(copy=True), None
     times = episodes[:, 2]
     if 0 < len(restarts := np.flatnonzero(np.diff(times) < 0)) <= max(1, len(times) / _MIN_SESSION):
@@ -85,6 +86,10 @@ def _episodes(path: Path, needs_start: bool) -> tuple[np.ndarray, str | None]:
         doubt = f"In {path}, t goes back on line {line}, as when training is resumed, so the rows keep their order."
         doubt += " If they were sorted or moved, sort them by t."
         times[1:] += np.cumsum(np.where(np.diff(times) < 0, times[:-1], 0))
+    elif len(restarts):
+        doubt = (
+            f"The rows of {path} are not in the order of t, and are taken in that order, as if they had been sorted."
+        )
     times += float(start[1]) if start else 0
     return episodes, doubt
 

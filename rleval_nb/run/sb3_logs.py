@@ -2,7 +2,7 @@
 
 import re
 import zipfile
-import zlib
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,31 +18,50 @@ UNKNOWN_ENV = "env"
 _ZOO_FOLDER = re.compile(r"(?P<env>.+-v\d+)_\d+(_[0-9a-f-]{36})?")
 _ENV_ID = re.compile(r'env_id"*:\s*"+([^"]+)"')
 _MONITOR = re.compile(r"(?![.~]).*monitor\.csv", re.IGNORECASE)  # but no editor's or file system's own file
-_LOG_FOLDERS = {"eval", "evals", "evaluation", "evaluations", "eval_log", "eval_logs", "results"}
+_IN_NAME = re.compile(r"(?<![A-Za-z0-9])[A-Z][A-Za-z0-9-]*-v\d+")
+LOG_FOLDERS = ("eval", "evals", "evaluation", "evaluations", "eval_log", "eval_logs", "results")
+_MONITOR_FOLDERS = ("train", "training", "train_logs", "monitor", "monitors", "monitor_logs")
 _SOURCE = {"source": "Stable-Baselines3's evaluations.npz"}
 
 
 def home_of(folder: Path) -> Path:
-    """The folder that stands for the run, where EvalCallback has one of its own inside that."""
-    return folder.parent if folder.name.lower() in _LOG_FOLDERS else folder
+    """The folder that stands for the run, where EvalCallback or Monitor has one of its own inside that."""
+    return folder.parent if folder.name.lower() in (*LOG_FOLDERS, *_MONITOR_FOLDERS) else folder
 
 
-def monitors_of(folder: Path) -> list[Path]:
-    for place in dict.fromkeys([folder, home_of(folder)]):
+def is_monitor(name: str) -> bool:
+    return _MONITOR.fullmatch(name) is not None
+
+
+def is_zoo_run(home: Path) -> bool:
+    return _ZOO_FOLDER.fullmatch(home.name) is not None
+
+
+def _monitors(places: Iterable[Path]) -> list[Path]:
+    """Of the first place that has any."""
+    for place in places:
         with suppress(OSError):
-            if found := sorted(each for each in place.iterdir() if _MONITOR.fullmatch(each.name)):
+            if found := sorted(each for each in place.iterdir() if is_monitor(each.name)):
                 return found
     return []
 
 
-def _env_of(folder: Path) -> str:
-    if zoo := _ZOO_FOLDER.fullmatch(home_of(folder).name):
+def monitors_of(folder: Path) -> list[Path]:
+    """Training's. One in a folder or with a name that starts with "eval" has the evaluation's episodes."""
+    home = home_of(folder)
+    own = [] if folder.name.lower().startswith("eval") and folder != home else [folder]
+    found = _monitors([home, *(home / name for name in _MONITOR_FOLDERS), *own])
+    return [each for each in found if not each.name.lower().startswith("eval")]
+
+
+def env_of(folder: Path) -> str:
+    if zoo := _ZOO_FOLDER.fullmatch((home := home_of(folder)).name):
         return zoo["env"]
-    for path in monitors_of(folder):
+    for path in monitors_of(folder) or _monitors([folder]):
         with suppress(OSError), path.open(encoding="utf-8-sig", errors="replace") as file:
             if (found := _ENV_ID.search(file.read(1_000))) and found[1] != "None":
                 return found[1]
-    return UNKNOWN_ENV
+    return next((found[0] for name in home.parts[:-4:-1] if (found := _IN_NAME.search(name))), UNKNOWN_ENV)
 
 
 def _fault(path: Path, reason: object) -> StoreError:
@@ -64,7 +83,9 @@ def _arrays(path: Path) -> dict[str, np.ndarray | None]:
                         if "allow_pickle" not in str(error):
                             raise
                         arrays[name] = None
-    except (OSError, ValueError, EOFError, MemoryError, NotImplementedError, zipfile.BadZipFile, zlib.error) as error:
+    except StoreError:
+        raise
+    except Exception as error:  # damage shows as almost any kind
         raise _fault(path, f"it is damaged or still being written ({error})") from error
     return arrays
 
@@ -93,7 +114,7 @@ def read_events(folder: Path) -> tuple[Opening, list[Evaluation | Failure]]:
         raise _fault(path, "'ep_lengths' does not have a length for each of 'results'")
     episodes, notes = np.zeros(returns.shape, EPISODE), tuple[str, ...]()
     episodes["seed"], episodes["return"], episodes["length"] = NO_SEED, returns, lengths
-    settings: dict[str, object] = {"env": _env_of(folder), "num_trajectories": returns.shape[1]}
+    settings: dict[str, object] = {"env": env_of(folder), "num_trajectories": returns.shape[1]}
     if (flags := arrays.get("successes")) is not None and flags.shape == returns.shape and flags.dtype.kind in "biuf":
         settings["success_key"] = "is_success"
         for name in SUCCESS_FIELDS:  # it has only the flag at the end, which it calls the success rate

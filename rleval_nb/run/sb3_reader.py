@@ -81,7 +81,8 @@ class Sb3Reader(ReadOnly):
 
 def file_of(folder: Path) -> Path | None:
     """What holds the results of the run in ``folder``. Ours goes first."""
-    return next((path for name in (files.DATABASE, sb3_logs.EVALUATIONS) if (path := folder / name).is_file()), None)
+    logs = (place / sb3_logs.EVALUATIONS for place in (folder, *(folder / name for name in sb3_logs.LOG_FOLDERS)))
+    return next((path for path in (folder / files.DATABASE, *logs) if path.is_file()), None)
 
 
 def open_reader(path: Path) -> Journal:

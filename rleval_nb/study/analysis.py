@@ -16,6 +16,7 @@ from rleval_nb.study.samples import Sample, sample_of
 from rleval_nb.study.scores import Scores
 
 Figures = tuple[float, float, float]  # an estimate, and the ends of its interval. Any may be NaN
+MAX_PAIRED_GROUPS = 24
 NO_FIGURES = (math.nan, math.nan, math.nan)
 
 
@@ -31,11 +32,12 @@ class GroupComparison(Comparison):
     probability_interval: stats.Interval | None = None
     p_value: float = math.nan
     more_runs: int | None = None
+    is_withheld: bool = False
     remark: str = ""  # why there is no verdict, what would bring one, or how far it holds
 
     @property
     def verdict(self) -> Literal["better", "worse", "inconclusive"]:
-        if not self.p_value < verdicts.ALPHA:
+        if self.is_withheld or not self.p_value < verdicts.ALPHA:
             return "inconclusive"
         return "better" if self.difference > 0 else "worse"
 
@@ -49,16 +51,19 @@ def _interval(figures: Figures) -> stats.Interval | None:
 
 
 def _advised(comparison: GroupComparison, difference: Estimate | None, alpha: float) -> GroupComparison:
-    if difference is None or comparison.verdict != "inconclusive":
+    if difference is None or comparison.p_value < verdicts.ALPHA:
         return comparison
     more = None
     if comparison.interval is None:
-        advice = "A single run gives no interval. Train more seeds."
+        is_single = difference.sizes.min() < 2
+        advice = (
+            "A single run gives no interval. Train more seeds." if is_single else "Scores this large give no interval."
+        )
     elif (needed := verdicts.runs_needed(difference, alpha)) is None:
         advice = f"Not even {verdicts.MAX_RUNS:,} runs would settle a difference this small."
     else:
         more, each = needed - int(difference.sizes.min()), "group and task" if len(difference.sizes) > 2 else "group"
-        advice = f"About {count_of(more, 'more run')} for each {each}, {needed:,} in all, would settle it."
+        advice = f"About {count_of(more, 'more run')} for each {each}, {needed:,} in all, would likely settle it."
     return replace(comparison, more_runs=more, remark=f"{comparison.remark} {advice}".strip())
 
 
@@ -95,12 +100,15 @@ class Analysis:
         return {group: each.fewest for group, each in designs.items() if len(each.stratum_sizes) == 1}
 
     def tasks_for(self, *groups: str) -> list[str]:
-        """Those of the aggregates, so that the two agree. If there are none, those that these groups have."""
-        return self.scores.shared_tasks or self.scores.tasks_of(groups)
+        """All that they share, so that a third group changes nothing."""
+        return self.scores.tasks_of(groups)
 
     def _scope(self, a: str, b: str) -> str:
         scores, tasks = self.scores, self.tasks_for(a, b)
-        remarks = [f"On {listed(tasks)}."] * (not scores.shared_tasks)
+        is_usual = len(tasks) == len(scores.tasks)
+        remarks = [] if is_usual else [f"On {listed(tasks)}."]
+        if any(scores.lags_on(task, [a, b]) for task in tasks):
+            remarks.append("Their results are from different steps.")
         if early := next(((task, ahead) for task in tasks if (ahead := scores.ahead_on(task, [a, b]))), None):
             remarks.append(f"It holds for an early step: '{early[1]}' trains on beyond {scores.step_of(early[0]):,}.")
         return " ".join(remarks)
@@ -123,6 +131,12 @@ class Analysis:
             p_value=float(verdicts.p_values(difference)[0]),
             remark=self._scope(a, b),
         )
+        leader, sample = (a, first) if figures[0] > 0 else (b, second)
+        # One failure may be an accident. Several are how a divergence begins, and the older scores then flatter.
+        failed = {id(each.run) for each in sample.members if each.has_just_failed}
+        if len(failed) > 1 and self.scores.rules.short != "last":
+            remark = f"'{leader}' leads on older scores of {len(failed):,} runs whose last evaluation failed."
+            comparison = replace(comparison, is_withheld=True, remark=f"{remark} {comparison.remark}".strip())
         return comparison, difference
 
     def compare(self, a: str, b: str) -> GroupComparison:
@@ -133,14 +147,32 @@ class Analysis:
         first, second = (self.figures(self.sample(group, self.tasks_for(a, b)), "mean")[0] for group in (a, b))
         return (b, a) if second > first else (a, b)
 
+    @property
+    def has_all_pairs(self) -> bool:
+        return len(self.scores.groups) <= MAX_PAIRED_GROUPS
+
+    @cached_property
+    def leader(self) -> str:
+        means = {
+            group: mean for group in self.scores.groups if not math.isnan(mean := self.aggregate(group, "mean")[0])
+        }
+        return max(means, key=means.__getitem__, default=self.scores.groups[0])
+
     @cached_property
     def comparisons(self) -> dict[tuple[str, str], GroupComparison]:
-        """Of all pairs that have a task in common. The p-values, and so the verdicts, are Holm's."""
-        pairs = [self._leader_first(*pair) for pair in combinations(self.scores.groups, 2) if self.tasks_for(*pair)]
-        found = {pair: self._compare(*pair) for pair in pairs}
+        """Of all pairs that have a task in common, with Holm's p-values.
+
+        Of very many groups, only the leader's. It was picked from all, so those get Bonferroni's for all pairs.
+        """
+        groups = self.scores.groups
+        pairs = (
+            combinations(groups, 2) if self.has_all_pairs else ((self.leader, g) for g in groups if g != self.leader)
+        )
+        found = {pair: self._compare(*pair) for pair in (self._leader_first(*p) for p in pairs if self.tasks_for(*p))}
         tested = {pair: each.p_value for pair, (each, _) in found.items() if not math.isnan(each.p_value)}
-        adjusted = dict(zip(tested, verdicts.holm(list(tested.values())).tolist(), strict=True))
-        alpha = verdicts.ALPHA / max(len(tested), 1)
+        count, p = len(tested) if self.has_all_pairs else math.comb(len(groups), 2), list(tested.values())
+        corrected = verdicts.holm(p).tolist() if self.has_all_pairs else [min(1, count * each) for each in p]
+        adjusted, alpha = dict(zip(tested, corrected, strict=True)), verdicts.ALPHA / max(count, 1)
         return {
             pair: _advised(replace(each, p_value=adjusted.get(pair, math.nan)), difference, alpha)
             for pair, (each, difference) in found.items()

@@ -22,8 +22,8 @@ class Follower:
         self._places: dict[str, int] = {}
 
     @classmethod
-    def of(cls, given: Sequence[Path | Journal], rules: Rules) -> Self:
-        sources = Sources(given)
+    def of(cls, given: Sequence[Path | Journal], rules: Rules, groups: Sequence[str] = ()) -> Self:
+        sources = Sources(given, groups or [None] * len(given))
         names = [each.name for each in sources.given if isinstance(each, Path)]
         return cls(sources.read, rules, names[0] if len(names) == len(given) == 1 else "Study", len(given))
 

@@ -1,5 +1,6 @@
 """A DataFrame of scores, as the runs of a study."""
 
+import re
 from collections import defaultdict
 
 import numpy as np
@@ -7,16 +8,20 @@ import pandas as pd
 from scipy import special
 
 from rleval_nb.errors import listed
+from rleval_nb.records import Finding
 from rleval_nb.run.sb3_logs import UNKNOWN_ENV
 from rleval_nb.study.sources import Found
 from rleval_nb.study.traces import Series, Trace
 
 _LINK_LEVEL = 0.005
+_KEYS = ["group", "task", "run", "step"]
+_STEP_LIKE = re.compile(r"step$|time_?steps|frames|epoch|iteration", re.IGNORECASE)
+_OF_EPISODES = re.compile(r"episode|^ep$|^ep_|len|seed|success|succeeded|terminated|truncated|^unnamed", re.IGNORECASE)
 
 _Runs = dict[str, dict[str | None, Series]]  # by run, and then by task
 
 
-def _column(frame: pd.DataFrame, name: str, is_needed: bool = True) -> pd.Series | None:
+def _column(frame: pd.DataFrame, name: str) -> pd.Series | None:
     """In any letter case, and from the index too."""
     own = [frame.iloc[:, place] for place in range(frame.shape[1])]
     levels = [pd.Series(frame.index.get_level_values(place), frame.index) for place in range(frame.index.nlevels)]
@@ -26,9 +31,6 @@ def _column(frame: pd.DataFrame, name: str, is_needed: bool = True) -> pd.Series
             raise ValueError(f"The DataFrame has {len(found)} columns for '{name}'. Keep one of them.")
         if found:
             return found[0]
-    if is_needed:
-        has = ", ".join(repr(str(each)) for each in frame.columns[:20]) or "none"
-        raise ValueError(f"The DataFrame has no column '{name}'. It has: {has}. Rename one of them, or add it.")
     return None
 
 
@@ -47,10 +49,13 @@ def _numbers(column: pd.Series) -> np.ndarray:
 
 
 def _tidy(frame: pd.DataFrame, by: str) -> pd.DataFrame:
-    frame = frame.dropna(how="all")
+    needed = ("group" if by == "name" else by, "run", "return")
+    if lacking := [name for name in needed if _column(frame, name) is None]:
+        has = ", ".join(repr(str(each)) for each in frame.columns[:20]) or "none"
+        raise ValueError(f"The DataFrame has no column {listed(lacking)}. It has: {has}. Rename columns, or add them.")
     columns: dict[str, object] = {"task": UNKNOWN_ENV, "step": 0}
-    for name, given in (("group", "group" if by == "name" else by), ("run", "run"), ("task", "task")):
-        if (column := _column(frame, given, is_needed=name != "task")) is not None:
+    for name, given in (("group", needed[0]), ("run", "run"), ("task", "task")):
+        if (column := _column(frame, given)) is not None:
             _refuse(column, column.isna().to_numpy(), f"and each score needs its {name}. Fill it in")
             columns[name] = column.astype(str).str.strip().to_numpy()
     scores = _column(frame, "return")
@@ -58,13 +63,30 @@ def _tidy(frame: pd.DataFrame, by: str) -> pd.DataFrame:
     columns["return"] = returns = _numbers(scores)
     cure = "Correct it, or remove the row, so that a run which ends there counts as short"
     _refuse(scores, ~np.isfinite(returns), f"which is not a finite number. {cure}")
-    if (column := _column(frame, "step", is_needed=False)) is not None:
+    if (column := _column(frame, "step")) is not None:
         steps = _numbers(column)
         _refuse(column, ~((steps >= 0) & (steps < 2.0**63) & (steps == steps.round())), "which is not a whole step")
         columns["step"] = steps.astype(np.int64)
     if frame.empty:
         raise ValueError(f"The DataFrame has no rows. Give it one for each score, with {listed(list(columns))}.")
     return pd.DataFrame(columns)
+
+
+def _averaged(frame: pd.DataFrame, tidy: pd.DataFrame, by: str) -> Finding | None:
+    """Rows that are averaged should be episodes. A column that varies among them may be a step, a task or a setting."""
+    if (cells := tidy.groupby(_KEYS, sort=False).ngroup().to_numpy()).max() + 1 == len(tidy):
+        return None
+    suspects, read = [], (*_KEYS, "return", by.casefold())
+    for place, name in enumerate(str(each).strip() for each in frame.columns):
+        column = frame.iloc[:, place].reset_index(drop=True)
+        is_measured = column.dtype.kind == "f" and column.nunique() > len(column) / 2
+        if name.casefold() in read or (not _STEP_LIKE.search(name) and (is_measured or _OF_EPISODES.search(name))):
+            continue
+        if column.astype(str).groupby(cells).nunique().max() > 1:
+            suspects.append(name)
+    text = f"Rows that differ in {listed(suspects)} were averaged into one score, as a run's episodes are. If that is "
+    text += "the step, the task or the group, rename it so. If not, leave the column out."
+    return Finding("averaged-rows", text) if suspects else None
 
 
 def _are_linked(groups: dict[str, _Runs]) -> bool:
@@ -94,7 +116,8 @@ def runs_of(frame: pd.DataFrame, by: str) -> list[Found]:
     Raises:
         ValueError: A column is missing, or a cell does not hold what it should.
     """
-    means = _tidy(frame, by).groupby(["group", "task", "run", "step"], sort=False)["return"].mean().reset_index()
+    tidy = _tidy(frame := frame.dropna(how="all"), by)
+    means, doubt = tidy.groupby(_KEYS, sort=False)["return"].mean().reset_index(), _averaged(frame, tidy, by)
     steps, returns = means["step"].to_numpy(), means["return"].to_numpy()
     groups: dict[str, _Runs] = defaultdict(lambda: defaultdict(dict))
     places = means.groupby(["group", "task", "run"], sort=False).indices
@@ -103,7 +126,7 @@ def runs_of(frame: pd.DataFrame, by: str) -> list[Found]:
         groups[group][run][task] = Series(steps[rows], returns[rows])
     is_linked = _are_linked(groups)
     return [
-        Found(run, Trace(part, group))
+        Found(run, Trace(part, group, doubt=doubt))
         for group, runs in groups.items()
         for run, tasks in runs.items()
         for part in ([tasks] if is_linked else [{task: series} for task, series in tasks.items()])

@@ -39,6 +39,8 @@ def _folder_names(runs: Sequence[Found]) -> dict[Path | None, str]:
 
 def groups_of(runs: Sequence[Found], by: str) -> list[str | None]:
     """For each run. None for one that is unreadable, or lacks the tag."""
+    if any(each.group is not None for each in runs):
+        return [each.group if each.trace else None for each in runs]
     if by != "name":
         names: dict[object, str] = {}  # 1 and 1.0 are one group
         values = (each.trace.tags.get(by) if each.trace else None for each in runs)

@@ -14,7 +14,7 @@ CURVE_RESAMPLES = 400
 
 
 class Sample:
-    """``members`` are by task, in the order of ``tasks``. Those that have not begun are only left out of curves."""
+    """``members`` are by task. Two samples that are compared have their tasks in one order."""
 
     def __init__(self, scores: Scores, members: Sequence[Score], is_scaled: bool) -> None:
         self.members, self._scores, self._is_scaled = members, scores, is_scaled
@@ -100,7 +100,9 @@ class Axis:
 def sample_of(scores: Scores, group: str, tasks: Sequence[str], is_scaled: bool) -> Sample | None:
     if scores.obstacle(group, tasks) is not None:
         return None
-    return Sample(scores, [each for task in tasks for each in scores.counted(group, task)], is_scaled)
+    # In an order of their own, so that the resamples do not depend on that of rows or folders.
+    members = [each for task in sorted(tasks) for each in sorted(scores.counted(group, task), key=lambda e: e.value)]
+    return Sample(scores, members, is_scaled)
 
 
 def courses_of(

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -17,6 +17,7 @@ from rleval_nb.study.traces import Series
 
 SHORT = ("refuse", "last", "drop")  # what may become of a short run
 _LONE_SPACING = 0.05  # of its step, for a single result where no run of the task has a spacing
+_LAG = 0.03  # of the step
 _STOPS = {"target": "at its target", "patience": "by its patience", "user": "by the user"}
 
 
@@ -70,6 +71,11 @@ class Score:
         return None if math.isnan(self.value) else int(steps[steps.searchsorted(self.goal, "right") - 1])
 
     @property
+    def has_just_failed(self) -> bool:
+        """Whether its last evaluation up to the step failed, so that its score is an older one, yet it is not short."""
+        return not self.is_short and any((self.step or 0) < each <= self.goal for each in self.series.failures)
+
+    @property
     def reason(self) -> str:
         """Why it is short."""
         series, step, trace = self.series, self.step, self.run.trace
@@ -79,7 +85,11 @@ class Score:
             return f"{since}, and it has only failed from step {failed[0]:,}: {series.failures[failed[-1]]}"
         if step is None:
             late = f"Its first result, at step {series.steps[0]:,}," if len(series.steps) else None
-            return f"{late} comes after step {self.goal:,}." if late else "It has no result yet."
+            return (
+                f"{late} comes after step {self.goal:,}."
+                if late
+                else "It has no result: it ended early, or has just begun."
+            )
         if trace and trace.stop:
             return f"It was stopped {_STOPS.get(trace.stop, trace.stop)}, at step {step:,} of {self.goal:,}."
         return f"It ends at step {step:,} of {self.goal:,}: it has stopped, or is still training."
@@ -101,15 +111,20 @@ class Scale:
 _Member = tuple[str, str | None, Found, Series]
 
 
-def _with_tasks(members: list[_Member]) -> list[_Member]:
-    """A run that shows no task is taken to have its group's, if that has only one, or else the study's."""
-    tasks: dict[str | None, set[str]] = defaultdict(set)
-    for group, task, _, _ in members:
-        if task is not None:
-            tasks[group].add(task)
-            tasks[None].add(task)
-    lone = {group: next(iter(own)) if len(own := tasks[group] or tasks[None]) == 1 else None for group, *_ in members}
-    return [(group, lone[group] if task is None else task, run, series) for group, task, run, series in members]
+def _with_tasks(members: list[_Member]) -> Iterator[_Member]:
+    """A run without a result shows at most its headline. It is taken to have the tasks of those that are like it."""
+    tasks: dict[str | None, dict[str, None]] = defaultdict(dict)  # by group, and under None of all
+    beside: dict[tuple[str, str | None], dict[str, None]] = defaultdict(dict)  # by group and headline
+    for group, task, run, _ in members:
+        if task is not None and run.trace:
+            tasks[group][task] = tasks[None][task] = beside[group, next(iter(run.trace.tasks))][task] = None
+    for group, task, run, series in members:
+        likely: list[str | None] = [task]
+        if task is None and len(own := tasks[group] or tasks[None]) == 1:
+            likely = [*own]
+        elif task is not None and run.trace and len(run.trace.tasks) == 1 and not len(series.steps):
+            likely = [*beside[group, task]]
+        yield from ((group, each, run, series) for each in likely)
 
 
 class Scores:
@@ -119,14 +134,8 @@ class Scores:
         self.runs, self.rules = runs, rules
         grouped = list(zip(groups_of(runs, rules.by), runs, strict=True))
         self.left_out = [run for group, run in grouped if group is None]
-        members = _with_tasks(
-            [
-                (g, task, run, s)
-                for g, run in grouped
-                if g is not None and run.trace
-                for task, s in run.trace.tasks.items()
-            ]
-        )
+        traced = [(group, run, run.trace) for group, run in grouped if group is not None and run.trace]
+        members = list(_with_tasks([(g, task, run, s) for g, run, trace in traced for task, s in trace.tasks.items()]))
         self.groups = list(dict.fromkeys(group for group, *_ in members))
         self.tasks = [task for task in dict.fromkeys(task for _, task, _, _ in members) if task is not None]
         self.furthest: dict[str | None, dict[str, int]] = defaultdict(dict)  # by task and group
@@ -156,6 +165,13 @@ class Scores:
         if ahead is None or self.rules.step is not None:
             return None
         return ahead if reach[ahead] - min(reach.values()) > max(e.spacing for e in self.cells[ahead, task]) else None
+
+    def lags_on(self, task: str, groups: Sequence[str]) -> dict[str, float]:
+        """For each group, the mean step of the results that give its scores, if those differ by enough to matter."""
+        steps = {g: [e.step or 0 for e in self.counted(g, task) if not e.is_short] for g in groups}
+        means = {group: statistics.fmean(own) for group, own in steps.items() if own}
+        goal = self.step_of(task)
+        return means if goal and means and max(means.values()) - min(means.values()) > _LAG * goal else {}
 
     def tasks_of(self, groups: Sequence[str]) -> list[str]:
         """Those that all of them have. A group of which no task is known has no say."""
@@ -187,7 +203,10 @@ class Scores:
     def scales(self) -> dict[str, Scale]:
         given, scales = self.rules.ranges or {}, {}
         for task in self.tasks:
-            values = [e.value for group in self.groups for e in self.counted(group, task) if not math.isnan(e.value)]
+            scored = [e for group in self.groups for e in self.cells.get((group, task), ()) if e.step is not None]
+            values = [e.value for e in scored if self.rules.short == "last" or not e.is_short] or [
+                e.value for e in scored
+            ]
             own = Scale(min(values, default=0), max(values, default=1))
             scales[task] = Scale(*given[task], is_given=True) if task in given else own
         return scales

@@ -7,12 +7,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from rleval_nb.errors import StoreError
+from rleval_nb.records import Finding
 from rleval_nb.run import files, sb3_logs
 from rleval_nb.run.journal import Journal
 from rleval_nb.run.sb3_reader import Sb3Reader, open_reader
 from rleval_nb.run.store import Store
-from rleval_nb.study.traces import Trace, trace_of
+from rleval_nb.study.traces import Series, Trace, trace_of
 
 _RESULTS = (files.DATABASE, sb3_logs.EVALUATIONS)  # ours goes first
 
@@ -26,6 +29,11 @@ class Found:
     trouble: str | None = None
     home: Path | None = None  # the folder that stands for it
     source: Path | Journal | None = None
+    group: str | None = None  # if the user gave it one
+
+    @property
+    def can_open(self) -> bool:
+        return self.trace is not None and self.trace.events > 0 and self.source is not None
 
     def journal(self) -> Journal | None:
         return open_reader(self.source) if isinstance(self.source, Path) else self.source
@@ -37,7 +45,7 @@ def _natural(name: str) -> tuple[list[tuple[str, int]], str]:
 
 
 def _walk(root: Path) -> Iterator[Path | OSError]:
-    """Each file of results. Links are followed last, so that a run is known by its own folder."""
+    """Each file of results, or else a Monitor file. Links are followed last, so that a run keeps its own name."""
     if root.name in _RESULTS and root.is_file():
         yield root
         return
@@ -57,16 +65,44 @@ def _walk(root: Path) -> Iterator[Path | OSError]:
         if name := next((name for name in _RESULTS if name in entries), None):
             yield folder / name
             entries.pop(files.SNAPSHOTS, None)
+        elif name := next(filter(sb3_logs.is_monitor, entries), None):
+            yield folder / name
         for entry in sorted(entries.values(), key=lambda each: _natural(each.name), reverse=True):
             if os.path.isdir(entry):
                 (waiting.append if entry.is_symlink() else waiting.appendleft)(folder / entry.name)
 
 
+def _runs_in(root: Path) -> list[Path | OSError]:
+    """One file for each run. A Monitor file stands for one that has not come to its first evaluation."""
+    items = list(_walk(root))
+    paths = [each for each in items if isinstance(each, Path)]
+    homes: dict[Path, Path] = {}
+    for name in _RESULTS:
+        for path in (each for each in paths if each.name == name):
+            homes.setdefault(_home(path.parent, name != files.DATABASE), path)
+    parents = {home.parent for home, path in homes.items() if path.name == sb3_logs.EVALUATIONS}
+    for path in (each for each in paths if each.name not in _RESULTS):
+        home = sb3_logs.home_of(path.parent)
+        if homes.keys().isdisjoint(home.parents) and (home.parent in parents or sb3_logs.is_zoo_run(home)):
+            homes.setdefault(home, path)
+    chosen = set(homes.values())
+    return [each for each in items if isinstance(each, OSError) or each in chosen]
+
+
 def _read(file: Path) -> Trace:
     if file.name == files.DATABASE:
         return trace_of((store := Store(file.parent)).read_scores(), store.folder.name)
+    if file.name != sb3_logs.EVALUATIONS:
+        env = sb3_logs.env_of(file.parent)
+        return Trace({None if env == sb3_logs.UNKNOWN_ENV else env: Series(np.zeros(0, np.int64), np.zeros(0))})
     opening, events = sb3_logs.read_events(file.parent)
-    return trace_of([opening, *events])
+    return _from_log(trace_of([opening, *events]))
+
+
+def _from_log(trace: Trace) -> Trace:
+    text = "Nothing says which env some of the logs are from, so they count as one task, 'env'. To tell tasks apart, "
+    doubt = Finding("unknown-task", text + "put the env's id in the name of each run's folder.", is_note=True)
+    return replace(trace, is_log=True, doubt=doubt if sb3_logs.UNKNOWN_ENV in trace.tasks else None)
 
 
 def _home(folder: Path, is_sb3: bool) -> Path:
@@ -80,12 +116,15 @@ def _unless_known(found: Found, known: Found | None) -> Found:
 class Sources:
     """Folders to search, and runs that are open already. Not for several threads at once."""
 
-    def __init__(self, given: Sequence[Path | Journal]) -> None:
+    def __init__(self, given: Sequence[Path | Journal], groups: Sequence[str | None]) -> None:
+        self._groups = groups  # for each that is given
         self.given = [Path(os.path.abspath(each.expanduser())) if isinstance(each, Path) else each for each in given]
         for path in (each for each in self.given if isinstance(each, Path)):
             if not (path.is_dir() or (path.name in _RESULTS and path.is_file())):
-                cure = "Pass a folder that has runs in it, or a DataFrame for a table of scores."
-                raise FileNotFoundError(f"There is no run in {path}, which is no folder. {cure}")
+                cure = "Pass a folder of runs. To follow a sweep that has not begun, make its folder first."
+                raise FileNotFoundError(
+                    f"There is no run in {path}: it {'is a file' if path.exists() else 'does not exist'}. {cure}"
+                )
         self._known: dict[object, tuple[object, Found]] = {}
 
     def _stored(self, file: Path) -> tuple[object, Found]:
@@ -112,7 +151,7 @@ class Sources:
         if known is not None and before == len(events):
             return before, known
         trace = trace_of(events, None if is_sb3 or journal.folder is None else journal.folder.name)
-        return len(events), _unless_known(replace(found, trace=trace), known)
+        return len(events), _unless_known(replace(found, trace=_from_log(trace) if is_sb3 else trace), known)
 
     def _labelled(self, runs: list[Found]) -> list[Found]:
         """By their folders, from where the given ones part. A run without a folder goes by its name and place."""
@@ -139,14 +178,18 @@ class Sources:
         """Each run once. The list is equal to the last one for as long as nothing has changed."""
         known: dict[object, tuple[object, Found]] = {}
         runs: dict[object, Found] = {}
-        for given in self.given:
-            for item in _walk(given) if isinstance(given, Path) else [given]:
+        for given, group in zip(self.given, self._groups, strict=True):
+            items = _runs_in(given) if isinstance(given, Path) else [given]
+            if isinstance(given, Path) and not items and len(self.given) > 1:
+                runs[given] = Found("", None, f"There is no run in {given}.", given)
+            for item in items:
                 if isinstance(item, OSError):
                     runs[item.filename] = Found("", None, f"It cannot be searched: {item}", Path(item.filename))
                     continue
                 if item not in known:
                     known[item] = self._stored(item) if isinstance(item, Path) else self._open(item)
                 found, folder = known[item][1], item.parent if isinstance(item, Path) else item.folder
+                found = found if group is None else replace(found, group=group)
                 # A folder that was emptied and used again has held two runs.
                 identity = os.path.realpath(folder) if folder else item, found.trace and found.trace.origin
                 twin = runs.setdefault(identity, found)

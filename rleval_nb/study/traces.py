@@ -1,5 +1,6 @@
 """What a study keeps of a run: for each task, the mean returns of its curve, and what went wrong."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rleval_nb import stats
-from rleval_nb.records import Evaluation, Failure, Opening, Stop, StopRule, StoredEvent, Tags
+from rleval_nb.records import Evaluation, Failure, Finding, Opening, Stop, StopRule, StoredEvent, Tags
 from rleval_nb.run.curve import Curve
 
 _TELLING = (Evaluation, Failure, Opening, Stop, StopRule)
@@ -49,7 +50,9 @@ class Trace:
     tags: Tags = field(default_factory=dict)
     stop: str | None = None  # should_stop's reason
     counted: bool = False  # its steps only count requests
+    is_log: bool = False  # another tool's, which records few settings
     origin: float = 0.0  # when it began
+    doubt: Finding | None = None  # about how it was read
     events: int = 0  # of those that it follows from
 
     def is_same_as(self, other: "Trace") -> bool:
@@ -78,9 +81,11 @@ def _series(parts: list[Evaluation], failures: list[Failure]) -> Series:
     )
 
 
-def _tasks(results: list[Evaluation], failures: list[Failure], opening: Opening) -> dict[str | None, Series]:
+def _tasks(
+    results: list[Evaluation], failures: list[Failure], final: Evaluation | None, opening: Opening
+) -> dict[str | None, Series]:
     named = next((each.task for each in reversed(failures) if each.task is not None), opening.settings.get("env"))
-    headline = _task_name(results[-1]) if results else named
+    headline = named if final is None else _task_name(final)
     parts: dict[str | None, list[Evaluation]] = {headline: results}
     for part in (part for each in results for part in each.other_tasks):
         parts.setdefault(part.task, []).append(part)
@@ -92,17 +97,26 @@ def _tasks(results: list[Evaluation], failures: list[Failure], opening: Opening)
     return {task: _series(members, own[task]) for task, members in parts.items()}
 
 
+def _goes_back(failure: Failure, curve: Curve) -> bool:
+    """Whether it begins another attempt, as a result at its step would."""
+    if (final := curve.final) is None or final.aside:
+        return False
+    return failure.step <= final.step if curve.is_reopened else failure.aside is False and failure.step < final.step
+
+
 def trace_of(events: Iterable[StoredEvent], folder_name: str | None = None) -> Trace:
     curve, openings, failures, stop = Curve(), list[Opening](), list[Failure](), None
-    count = 0
+    count, back_to = 0, math.inf  # the curve moves only with a result, but an attempt may give none
     for event in events:
         count += isinstance(event, _TELLING)
         match event:
             case Evaluation(confirms=None):
                 curve.add(event)
                 if failures and not event.aside and curve.final is event:  # training went back to before the others
-                    failures = [each for each in failures if each.step <= event.step]
-            case Failure():
+                    failures, back_to = [each for each in failures if each.step <= event.step], math.inf
+            case Failure() if not event.aside or curve.final is None or curve.final.aside:
+                if event.step < back_to and _goes_back(event, curve):
+                    failures, back_to = [each for each in failures if each.step < event.step], event.step
                 failures.append(event)
             case Opening():
                 openings.append(event)
@@ -114,7 +128,7 @@ def trace_of(events: Iterable[StoredEvent], folder_name: str | None = None) -> T
     opening, final = openings[-1] if openings else Opening("run", {}, {}), curve.final
     is_named = opening.is_named or (opening.token is None and folder_name not in (None, opening.name))  # format 1
     return Trace(
-        _tasks(curve.results, failures, opening),
+        _tasks([each for each in curve.results if each.step < back_to], failures, final, opening),
         opening.name if is_named else None,
         opening.tags,
         stop,

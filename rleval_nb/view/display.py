@@ -28,6 +28,7 @@ _for_runs: weakref.WeakValueDictionary[int, Presenter] = weakref.WeakValueDictio
 class _Outputs:
     """One widget, and every output that shows it."""
 
+    _live_caption: str
     _closed_caption: str
 
     def __init__(self) -> None:
@@ -47,7 +48,7 @@ class _Outputs:
 
     def _live_bundle(self) -> dict[str, object]:
         view = {"version_major": 2, "version_minor": 0, "model_id": self.dashboard().model_id}
-        return {**self._static_bundle("A summary from when the live dashboard was last saved."), _WIDGET_VIEW: view}
+        return {**self._static_bundle(self._live_caption), _WIDGET_VIEW: view}
 
     def display(self) -> None:
         if kernel.current() is None:
@@ -80,6 +81,7 @@ class _Outputs:
 class Presenter(_Outputs):
     """Of a run's dashboard."""
 
+    _live_caption = "A summary from when the live dashboard was last saved."
     _closed_caption = "Display the evaluator again for the live dashboard."
 
     def __init__(self, journal: Journal, commands: Callable[[], Commands | None]) -> None:
@@ -141,6 +143,7 @@ class Presenter(_Outputs):
 
 
 class StudyPresenter(_Outputs):
+    _live_caption = "As it was when its cell was run."
     _closed_caption = "Display the study again for the live view."
 
     def __init__(self, follower: Follower) -> None:

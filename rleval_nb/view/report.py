@@ -72,12 +72,15 @@ def render(journal: Journal) -> str:
 def render_study(follower: Follower) -> str:
     """With each run's own views. Of very many, those that need attention go first."""
     runs, included = (analysis := follower.now()).scores.runs, {}
-    urgent = {id(each.run) for each in concerns(analysis.scores)}
-    readable = [number for number, run in enumerate(runs) if run.source and run.trace]
+    urgent: dict[int, list[str]] = {}
+    for each in concerns(analysis.scores):
+        urgent.setdefault(id(each.run), []).append(each.kind)
+    readable = [number for number, run in enumerate(runs) if run.can_open]
     for number in sorted(readable, key=lambda each: id(runs[each]) not in urgent)[: max(MAX_RUNS, follower.given)]:
         with suppress(StoreError, OSError):  # it has gone or broken since it was scored
             if (journal := runs[number].journal()) is not None:
                 included[number] = {**_about(journal), "number": number, "label": runs[number].label}
+                included[number]["kinds"] = urgent.get(id(runs[number]), [])
     content = {**page.content(analysis, included), "omitted": len(readable) - len(included)}
     return _page(follower.title, [included[number] for number in sorted(included)], content)
 

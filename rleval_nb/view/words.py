@@ -1,6 +1,7 @@
 """Numbers and settings as they are shown."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rleval_nb import stats
@@ -46,3 +47,15 @@ def checks(evaluation: Evaluation) -> list[tuple[str, str, str]]:
     """Each check's title and verdict, and the verdict's first word. Results of the first release have none."""
     verdicts = evaluation.provenance.get("checks", {})
     return [(title, verdict, verdict.partition(" ")[0].rstrip(":")) for title, verdict in verdicts.items()]
+
+
+def one_line(text: str) -> str:
+    """A stored name must not be able to end a row, or to send escape sequences to a terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in re.sub(r"\s", " ", text))
+
+
+def aligned(rows: Sequence[Sequence[str]], left: int = 1) -> list[list[str]]:
+    """Padded to the widest of each column. The first ``left`` are text, and the rest figures."""
+    rows = [[one_line(cell) for cell in row] for row in rows]
+    widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
+    return [[(cell.ljust if i < left else cell.rjust)(widths[i]) for i, cell in enumerate(row)] for row in rows]

@@ -10,6 +10,7 @@ import pytest
 from rleval_nb import EvaluationError, Study, compare, load_run
 from rleval_nb.run import sb3_logs
 from tests.conftest import need
+from tests.study.sweeps import run_with
 from tests.synthetic import write_sb3_log
 
 ZOO = Path(__file__).parents[3] / "shared" / "data" / "zoo"
@@ -108,6 +109,7 @@ def test_a_monitor_file_from_a_spreadsheet_gives_the_same_curve(tmp_path, text):
         (CLEAN.replace("-1200.5", '"-1,200.5"'), "r on line 3 is '-1,200.5'"),
         (CLEAN.replace("2000", '"2,000"'), "l on line 4 is '2,000'"),
         ("r;l;t\n1;2.000;3\n", "l on line 2 is '2.000'"),
+        ("r;l;t\n1,234;200;1\n", "r on line 2 is '1,234'"),
         (CLEAN + "Total,,\n", "r on line 5 is 'Total'"),
         (CLEAN + "1,2\n", "t on line 5 is ''"),
         (CLEAN + "1,2,3,4\n", "Expected 3 fields"),
@@ -149,6 +151,38 @@ def test_the_zoos_layout_gives_the_group_and_the_task(tmp_path):
         write_sb3_log(tmp_path / algo / name, [[score]])
     study = Study(tmp_path)
     assert set(study.scores().task) == {"ALE-Pong-v5"} and study.aggregate().estimate.to_dict() == {"ppo": 2, "sac": 9}
+
+
+def test_a_run_that_crashed_before_its_first_evaluation_is_short(tmp_path):
+    for path in ("ppo/Toy-v0_1", "ppo/Toy-v0_2", "sac/Toy-v0_1", "td3/seed0", "td3/seed1", "notes/old"):
+        with_monitor(tmp_path / path, CLEAN)
+    for path in ("ppo/Toy-v0_2", "sac/Toy-v0_1", "td3/seed1", "notes/old"):
+        (tmp_path / path / "evaluations.npz").unlink()
+    study = Study(tmp_path)
+    assert study.scores().query("short").run.tolist() == ["ppo/Toy-v0_2", "sac/Toy-v0_1", "td3/seed1"]
+    assert study.aggregate().estimate.isna().all() and study.to_html(tmp_path / "report.html").exists()
+
+
+def test_the_folders_of_one_run_are_one_run_and_the_evaluations_monitor_is_not_trainings(tmp_path):
+    home = tmp_path / "ppo" / "CartPole-v1" / "seed0"
+    with_monitor(home / "eval", "r,l,t\n99,1,1\n")
+    assert load_run(home).training().empty
+    assert Study(tmp_path).scores().values.tolist() == [["ppo", "CartPole-v1", "ppo/CartPole-v1/seed0", 1000, 2, False]]
+    (home / "train").mkdir(), (home / "train" / "monitor.csv").write_text(CLEAN)
+    assert load_run(home).training().value.tolist() == [-1200.5, 3] and len(Study(tmp_path).scores()) == 1
+    run_with([7], folder=home)
+    assert Study(tmp_path).scores().score.tolist() == [7]
+    assert "[unknown-task]" in repr(Study(write_sb3_log(tmp_path / "a" / "b" / "c" / "d", [[1]])))
+
+
+def test_no_flipped_bit_gives_another_error_than_ours(tmp_path):
+    whole = (path := write_sb3_log(tmp_path, np.ones((100, 10))) / "evaluations.npz").read_bytes()
+    refused = 0
+    for place in [*range(whole.index(b"results.npy"), whole.index(b"results.npy") + 120), *range(-220, 0)]:
+        (damaged := bytearray(whole))[place] ^= 1
+        path.write_bytes(damaged)
+        refused += Study(tmp_path).scores().empty
+    assert refused > 100
 
 
 @pytest.mark.skipif(not ZOO.exists(), reason="the logs of DLR-RM/rl-trained-agents are absent")

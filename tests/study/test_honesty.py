@@ -5,11 +5,11 @@ import shutil
 import numpy as np
 import pytest
 
-from rleval_nb import Study, compare, load_run, report
+from rleval_nb import EvaluationError, Study, compare, load_run, report
 from rleval_nb.records import Stop
 from tests.helpers import Countdown, lengths, linear
 from tests.study.sweeps import add_results, diverged_sweep, frame_of, run_with, told
-from tests.synthetic import evaluation_of
+from tests.synthetic import evaluation_of, write_sb3_log
 
 pytestmark = pytest.mark.filterwarnings(r"ignore:(?s).* \[[a-z-]+\]$:UserWarning")
 
@@ -37,7 +37,7 @@ def test_a_setting_that_diverged_gets_no_figure_and_no_verdict(diverged):
 def test_the_user_may_count_their_last_scores_or_an_earlier_step(diverged):
     with told() as warned:
         assert Study(diverged, short="last").compare("high", "low").difference == 92 - 52
-    assert "last scores are used" in warned["short-runs"]
+    assert "Last scores are used" in warned["short-runs"]
     assert "5 short runs counted with the last score" in Study(diverged, short="last").table()
     with told() as warned:
         assert Study(diverged, step=2000).aggregate("mean").estimate.to_dict() == {"high": 92, "low": 22}
@@ -187,3 +187,78 @@ def test_a_score_that_came_with_a_warning_is_listed():
     assert "'a #1' came with warnings (unrepeatable)" in warned["warned-scores"]
     add_results(run._journal, [3], [3000])
     assert "Warned" not in repr(Study([run]))
+
+
+def test_a_lead_that_rests_on_runs_which_have_just_failed_is_no_verdict():
+    low = [run_with([10 + seed, 30 + seed, 50 + seed], "low") for seed in range(5)]
+    high = [run_with([80 + seed, 90 + seed, None], "high") for seed in range(5)]
+    with told() as warned:
+        found = Study(low + high).compare("low", "high")
+    assert (found.verdict, found.difference) == ("inconclusive", -40) and "older scores of 5 runs" in found.remark
+    assert "'high #6'" in warned["failed-runs"] and "high against low: no verdict" in repr(Study(low + high))
+    assert Study(low + high, short="last").compare("high", "low").verdict == "better"
+    sound = [run_with([80, 90, 90 + seed], "high") for seed in range(4)]
+    assert Study(low + sound + high[:1]).compare("high", "low").verdict == "better"
+
+
+def test_a_restart_that_only_fails_does_not_inherit_the_earlier_scores(evaluator_for, tmp_path, monkeypatch):
+    evaluator = evaluator_for(Countdown, linear(), num_trajectories=1, run_dir=tmp_path / "a" / "0")
+    first, *_ = [evaluator.evaluate(step=step) for step in (10, 20, 30)]
+    broken = linear(bias=float("nan"))
+    with monkeypatch.context() as patch, pytest.raises(EvaluationError):
+        patch.setattr(Countdown, "step", lambda *_: 1 / 0)
+        evaluator.confirm(first)  # which says nothing of where training is
+    assert [each.step for each in evaluator.run.failures] == [10]
+    assert Study(tmp_path).scores()[["step", "short"]].values.tolist() == [[30, False]]
+    for step in (20, 30):
+        evaluator.trigger_eval(broken, step=step), evaluator.wait()
+    assert Study(tmp_path).scores()[["step", "short"]].values.tolist() == [[10, True]]
+    run_with([80, 90, 95], "b", tmp_path / "b"), run_with([None] * 3, "b", tmp_path / "b")
+    assert Study(tmp_path / "b").scores().score.isna().all()
+
+
+def test_two_groups_are_compared_on_all_their_tasks_whatever_a_third_has():
+    a, b = ([[mean, mean + 1, mean + 2] for mean in means] for means in ((60, 10, 10), (50, 90, 90)))
+    with told() as warned:
+        assert Study(frame_of(a=a, b=b, c=[[55, 56]])).compare("a", "b").verdict == "worse"
+    assert not warned
+    with told() as warned:
+        assert Study(frame_of(a=a[:1], b=b)).compare("a", "b").remark == "On 'task 0'."
+    assert "'task 1', 'task 2'" in warned["unshared-tasks"]
+
+
+def test_a_refused_run_does_not_set_the_scale():
+    runs = [
+        run_with([0, 0, score], name, env=env) for name, score in zip("abc", (0, 5, 10), strict=True) for env in "XY"
+    ]
+    runs.append(run_with([-1e5], "c", env="X"))
+    assert Study(runs).aggregate("mean").estimate.tolist() == pytest.approx([0, 0.5, np.nan], nan_ok=True)
+
+
+def test_results_from_different_steps_are_stated_and_warned_of():
+    runs = [run_with(range(10), name, steps=range(n, 10 * n + 1, n)) for name, n in (("a", 1024), ("b", 1000))]
+    with told() as warned:
+        table = Study(runs).table()
+    assert "about 9,216 for 'a' and 10,000 for 'b'" in warned["uneven-steps"]
+    assert "At step 10,000 (by results from up to 784 steps before)" in table
+    with told() as warned:
+        Study(runs, step=10_240).table()
+    assert not warned
+
+
+def test_a_setting_that_only_some_runs_have_differs_and_a_log_hides_none(tmp_path):
+    runs = [run_with([1], "a", env="Ant-v5"), run_with([2], "b", env="Ant-v5", reset_options={"x": 1})]
+    with told() as warned:
+        Study([*runs, write_sb3_log(tmp_path / "ppo" / "Ant-v5_1", [[3]])]).aggregate()
+    assert "reset_options is {'x': 1} in 'b #2'; and None in 'a #1'." in warned["settings-differ"]
+
+
+def test_a_run_whose_headline_always_failed_is_short_on_the_other_tasks_too():
+    study = Study([run_with([{"a": 1, "b": 2}] * 3, "x"), run_with([{"a": None}] * 3, "x")])
+    assert study.scores()[["task", "short"]].values.tolist() == [["a", False], ["a", True], ["b", False], ["b", True]]
+    assert repr(study).count("Short: x #2 (x, a, b)") == 1
+
+
+def test_of_very_many_groups_only_the_leader_is_compared():
+    text = repr(Study(frame_of(**{f"g{n}": [n, n + 1, n + 2] for n in range(30)})))
+    assert text.count(" against ") == text.count("g29 against ") == 20 and "Bonferroni" in text

@@ -137,7 +137,7 @@ def test_a_bad_dataframe_is_refused_with_the_column_and_the_row(change, message)
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda f: Study("nowhere/at/all"), FileNotFoundError, "no folder"),
+        (lambda f: Study("nowhere/at/all"), FileNotFoundError, "does not exist"),
         (lambda f: Study([]), TypeError, "non-empty list"),
         (lambda f: Study({"a": [1]}), TypeError, "DataFrame"),
         (lambda f: Study(f, step="best"), ValueError, "'final'"),
@@ -155,3 +155,42 @@ def test_a_bad_dataframe_is_refused_with_the_column_and_the_row(change, message)
 def test_bad_arguments_name_the_cure(call, error, message):
     with pytest.raises(error, match=message):
         call(frame_of(a=[1, 2], b=[3, 4]))
+
+
+def test_settings_in_one_folder_are_warned_of_and_a_dict_parts_them(tmp_path):
+    for number, name in enumerate(("a2c_seed0", "a2c_seed1", "ppo_seed0", "ppo_seed1")):
+        run_with([number], folder=tmp_path / "flat" / name)
+        run_with([number], folder=tmp_path / "tagged" / str(number), tags={"lr": number // 2, "seed": number})
+    for folder, cause in (("flat", "their folders' names"), ("tagged", "the tag 'lr'")):
+        with told() as warned:
+            Study(tmp_path / folder).aggregate()
+        assert cause in warned["mixed-group"]
+    with told() as warned:
+        study = Study({name.upper(): (tmp_path / "flat").glob(f"{name}_*") for name in ("ppo", "a2c")})
+        assert study.aggregate().estimate.to_dict() == {"PPO": 2.5, "A2C": 0.5}
+    assert not warned
+
+
+def test_a_given_folder_without_a_run_is_named(tmp_path):
+    run_with([1], "a", tmp_path / "a"), (tmp_path / "b").mkdir()
+    with told() as warned:
+        Study([tmp_path / "a", tmp_path / "b"]).scores()
+    assert f"There is no run in {tmp_path / 'b'}" in warned["runs-left-out"]
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "is_suspect"),
+    [
+        ("global_step", [1.5, 2.5, 3.5, 4.5], True),
+        ("env", list("abab"), True),
+        ("lr", [0.1, 0.2, 0.1, 0.2], True),
+        ("host", list("aabb"), False),
+        ("episode", [0, 1, 0, 1], False),
+        ("cost", [0.1, 0.2, 0.3, 0.4], False),
+    ],
+)
+def test_averaging_over_what_may_be_a_step_a_task_or_a_setting_is_warned_of(name, values, is_suspect):
+    frame = pd.DataFrame({"group": "a", "run": [0, 0, 1, 1], "return": [1, 3, 5, 7], name: values})
+    with told() as warned:
+        assert Study(frame).scores().score.tolist() == [2, 6]
+    assert (f"differ in '{name}'" in warned.get("averaged-rows", "")) == is_suspect

@@ -61,6 +61,8 @@ def test_a_mean_of_symmetric_scores_gets_students_interval_and_a_skew_widens_its
 def test_intervals_are_seeded_and_leave_the_global_generator_alone():
     before = np.random.get_state()[1].copy()
     assert Study(frame_of(a=A, b=B)).aggregate().equals(Study(frame_of(a=A, b=B)).aggregate())
+    shuffled = Study(frame_of(a=A, b=B).sample(frac=1, random_state=0)).aggregate().sort_index()
+    assert shuffled.equals(Study(frame_of(a=A, b=B)).aggregate())
     assert (np.random.get_state()[1] == before).all()
 
 

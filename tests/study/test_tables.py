@@ -61,8 +61,8 @@ def test_latex_compiles_with_any_names_and_with_many_tasks(hostile, tmp_path, pr
     (tmp_path / "paper.tex").write_text("\n".join(document), encoding="utf-8")
     command = ["pdflatex", "-interaction=nonstopmode", "-no-shell-escape", "paper.tex"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace")
-    assert done.returncode == 0 and "Float too large" not in done.stdout, done.stdout
-    assert r"\textbackslash{}input\{x\}" in tables[0] and tables[2].count("t44 &") == 3
+    assert done.returncode == 0 and "Float too large" not in done.stdout and "Overfull" not in done.stdout, done.stdout
+    assert r"\textbackslash{}input\{x\}" in tables[0] and tables[2].count("t44 &") == 2
 
 
 def test_twelve_groups_keep_twelve_colours_in_all_figures():

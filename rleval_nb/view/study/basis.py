@@ -4,14 +4,16 @@ from collections.abc import Iterable, Sequence
 from math import ceil, floor
 
 from rleval_nb.errors import count_of
+from rleval_nb.run.sb3_logs import UNKNOWN_ENV
 from rleval_nb.study import calibration
 from rleval_nb.study.samples import Sample
 from rleval_nb.study.scores import Scores
 
 NAMES = {"iqm": "IQM", "mean": "Mean", "median": "Median", "optimality_gap": "Optimality gap"}
-_IN_SENTENCES = {name: label.lower() for name, label in NAMES.items()} | {"iqm": "IQM", "profile": "profile"}
-_IN_SENTENCES["improvement"] = "probability"
+IN_SENTENCES = {name: label.lower() for name, label in NAMES.items()} | {"iqm": "IQM", "profile": "profile"}
+IN_SENTENCES["improvement"] = "probability"
 _NAMED_TASKS = 3
+_FATES = {"refuse": ", on which no figure rests", "last": " counted with the last score", "drop": " left out"}
 
 
 def span(values: Iterable[int]) -> str:
@@ -38,8 +40,6 @@ def step_on(scores: Scores, task: str) -> str:
 
 def _steps(scores: Scores, tasks: Sequence[str]) -> str:
     steps, word = {task: scores.step_of(task) or 0 for task in tasks}, unit(scores)
-    if not has_steps(scores):
-        return "At an unstated step"
     if scores.rules.step == "final":
         ends = span(each.step for each in scores.all if each.task in steps and each.step is not None)
         return f"At each run's own last result, at {word} {ends}"
@@ -64,14 +64,26 @@ def scaling(scores: Scores, tasks: Sequence[str]) -> str:
     return f"scaled to 0 and 1 by {source}"
 
 
+def _earliest(scores: Scores, tasks: Sequence[str]) -> str:
+    """Where evaluations do not fall on the step."""
+    used = [each for each in scores.all if each.task in tasks and each.step is not None and not each.is_short]
+    if scores.rules.step == "final" or not (behind := [each for each in used if each.step != each.goal]):
+        return ""
+    lag = max(each.goal - (each.step or 0) for each in behind)
+    return f" (by results from up to {count_of(lag, unit(scores))} before)"
+
+
 def _runs(scores: Scores, tasks: Sequence[str]) -> str:
     counts = [len(scores.counted(group, task)) for group, task in scores.cells if task in tasks]
     text = f"{span(counts)} run{'s' * (set(counts) != {1})} for each group"
-    text += f" and task, over {len(tasks):,} tasks" if len(tasks) > 1 else "".join(f", on {task}" for task in tasks)
-    if short := len({id(each.run) for each in scores.all if each.is_short and each.task in (*tasks, None)}):
-        fates = {"last": " counted with the last score", "drop": " left out"}
-        text += f"; {count_of(short, 'short run')}{fates.get(scores.rules.short, ', on which no figure rests')}"
-    return f"{text}."
+    text += (
+        f" and task, over {len(tasks):,} tasks" if len(tasks) > 1 else f", on {tasks[0]}" * (tasks[0] != UNKNOWN_ENV)
+    )
+    fates: dict[str, set[int]] = {}
+    for each in (each for each in scores.all if each.is_short and each.task in (*tasks, None)):
+        rule = "refuse" if scores.rules.short == "last" and each.step is None else scores.rules.short
+        fates.setdefault(_FATES[rule], set()).add(id(each.run))
+    return "; ".join([text, *(count_of(len(runs), "short run") + fate for fate, runs in fates.items())]) + "."
 
 
 def statement(scores: Scores, tasks: Sequence[str], scaled: str | None) -> str:
@@ -79,7 +91,8 @@ def statement(scores: Scores, tasks: Sequence[str], scaled: str | None) -> str:
     if not tasks:
         return "No run has a result yet."
     scale = f"{scaled} {scaling(scores, tasks)}." if scaled else "Returns are not scaled."
-    return f"{_steps(scores, tasks)}, with {_runs(scores, tasks)} {scale}"
+    opening = f"{_steps(scores, tasks)}{_earliest(scores, tasks)}, with" if has_steps(scores) else "With"
+    return f"{opening} {_runs(scores, tasks)} {scale}"
 
 
 def caveat(uses: Iterable[tuple[str, Sample | None]]) -> str:
@@ -95,7 +108,7 @@ def caveat(uses: Iterable[tuple[str, Sample | None]]) -> str:
     for statistic, each in worst.items():
         size = f"{each.runs} runs on {count_of(each.tasks, 'task')}"
         by_size.setdefault(size, []).append(
-            f"{floor(each.low)} to {ceil(each.high)}% for the {_IN_SENTENCES[statistic]}"
+            f"{floor(each.low)} to {ceil(each.high)}% for the {IN_SENTENCES[statistic]}"
         )
     rough = "; ".join(f"{', '.join(parts)} with {size}" for size, parts in by_size.items())
     text = f"Some intervals are rough. For simulated scores of several shapes, their coverage was {rough}."

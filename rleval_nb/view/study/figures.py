@@ -224,10 +224,12 @@ def improvement(analysis: Analysis, against: str | None = None) -> Figure:
             uses += [("improvement", first), ("improvement", second)]
     traces = [_point(analysis, a, row, figures) for row, ((a, _), figures) in enumerate(rows.items())]
     axis, height = _rows([wrapped(a) if against else f"{wrapped(a)}<br>over {wrapped(b)}" for a, b in rows])
-    tasks = [task for task in scores.tasks if any(task in analysis.tasks_for(*pair) for pair in rows)]
+    used = {task for pair in rows for task in analysis.tasks_for(*pair)}
+    tasks = [task for task in scores.tasks if task in used]
     caption = [
         basis.statement(scores, tasks or scores.tasks, None),
         "It is the chance that a run of one group beats a run of the other on a task, which no scaling changes.",
+        "Each pair is compared on the tasks that both have." * (len(scores.shared_tasks) < len(tasks)),
         "Bars are 95% intervals, each for one comparison alone.",
         _absent(analysis, [group for pair in rows for group in pair], scores.shared_tasks),
         basis.caveat(uses),
@@ -250,6 +252,6 @@ def paper_of(figure: Figure) -> dict[str, object]:
     sizes = {
         "width": 860,
         "height": figure["height"] + 70 + below,
-        "margin": {"l": 70, "r": 24, "t": 64 + below, "b": 56},
+        "margin": {"l": 70, "r": 24, "t": 64 + below, "b": 66},
     }
     return {"title": title, "legend": {"traceorder": "normal"}, **sizes}

@@ -6,17 +6,17 @@ from typing import Any
 
 from rleval_nb.errors import count_of
 from rleval_nb.records import Finding
-from rleval_nb.study import concerns
+from rleval_nb.study import concerns, doubts
 from rleval_nb.study.analysis import Analysis, GroupComparison
 from rleval_nb.view import assets, words
 from rleval_nb.view.figures import Figure
-from rleval_nb.view.study import basis, figures, tables
+from rleval_nb.view.study import basis, figures, formats, tables
 
 _TEXT_ROWS = 20
 
 
 def findings(analysis: Analysis) -> list[Finding]:
-    found = [*concerns.findings(analysis.scores), concerns.few_runs(analysis.lone_sizes(analysis.scores.groups))]
+    found = [*doubts.findings(analysis.scores), doubts.few_runs(analysis.lone_sizes(analysis.scores.groups))]
     return sorted(filter(None, found), key=lambda each: each.is_note)
 
 
@@ -28,15 +28,19 @@ def summary_line(analysis: Analysis) -> str:
 
 def _method(analysis: Analysis) -> str:
     scores = analysis.scores
-    tasks = [task for task in scores.tasks if any(task in analysis.tasks_for(*pair) for pair in analysis.comparisons)]
+    used = {task for pair in analysis.comparisons for task in analysis.tasks_for(*pair)}
+    tasks = [task for task in scores.tasks if task in used]
     tested = sum(not math.isnan(each.p_value) for each in analysis.comparisons.values())
     scaled = None if not scores.is_scaled else "Scores are" if scores.shared_tasks else "Over several tasks, scores are"
     text = f"{basis.statement(scores, tasks, scaled)} A verdict is on the difference of the means, by Welch's test"
     if tested < 2:
         return f"{text}."
-    text += f", and the p-values are corrected for the {tested:,} comparisons by Holm's method. "
+    if analysis.has_all_pairs:
+        text += f", and p-values and further runs are corrected for the {tested:,} comparisons by Holm's method. "
+    else:
+        text += ". Of so many groups only the leader is compared, corrected for all pairs by Bonferroni's method. "
     text += "So an interval, which is for its comparison alone, may exclude zero without a verdict."
-    is_thin = concerns.few_runs(analysis.lone_sizes(scores.groups)) is not None
+    is_thin = doubts.few_runs(analysis.lone_sizes(scores.groups)) is not None
     return text + " With so few runs, scores with two peaks bring false verdicts more often than it allows." * is_thin
 
 
@@ -46,7 +50,7 @@ def _ranked(analysis: Analysis) -> list[tuple[tuple[str, str], GroupComparison]]
 
 
 def _verdict(comparison: GroupComparison) -> str:
-    return "no verdict" if math.isnan(comparison.difference) else comparison.verdict
+    return "no verdict" if math.isnan(comparison.difference) or comparison.is_withheld else comparison.verdict
 
 
 def _choices(analysis: Analysis) -> dict[str, dict[str, Figure]]:
@@ -62,7 +66,8 @@ def _choices(analysis: Analysis) -> dict[str, dict[str, Figure]]:
             curves |= {f"Mean on {task}": figures.Curves(analysis, task).of("mean") for task in scores.tasks}
     pairs = {"All pairs": figures.improvement(analysis)} if len(analysis.comparisons) <= figures.MAX_PAIRS else {}
     if len(scores.groups) > 2:
-        pairs |= {f"Over {group}": figures.improvement(analysis, group) for group in scores.groups}
+        rivals = scores.groups if analysis.has_all_pairs else [analysis.leader]
+        pairs |= {f"Over {group}": figures.improvement(analysis, group) for group in rivals}
     found = {"curves": curves, "improvement": pairs}
     found |= {"aggregates": {"": figures.aggregates(analysis)}, "profiles": {"": figures.profiles(analysis)}}
     return {
@@ -100,7 +105,7 @@ def content(analysis: Analysis, openable: Container[int]) -> dict[str, Any]:
         "labels": [run.label for run in analysis.scores.runs],
         "html": html,
         "figures": _choices(analysis),
-        "tables": {name: write(table) for name, write in tables.FORMATS.items()},
+        "tables": {name: write(table) for name, write in formats.FORMATS.items()},
     }
 
 
@@ -111,7 +116,7 @@ def as_lines(analysis: Analysis, title: str, most: int | None = _TEXT_ROWS) -> l
         return lines if most is None or len(lines) <= most else [*lines[:most], f"and {len(lines) - most:,} more"]
 
     def run_of(concern: concerns.Concern) -> str:
-        return concern.run.label + (f" ({concern.score.group}, {concern.score.task or '?'})" if concern.score else "")
+        return concern.run.label + (f" ({concern.group}, {concern.tasks or '?'})" if concern.group else "")
 
     blocks = [
         [f"Study {title!r}: {summary_line(analysis)}"],
@@ -120,14 +125,14 @@ def as_lines(analysis: Analysis, title: str, most: int | None = _TEXT_ROWS) -> l
     ]
     if analysis.scores.tasks:
         table = tables.table_of(analysis)
-        blocks += [tables.as_text(table), [f"{table.caption} {table.caveat}".strip()]]
+        blocks += [formats.as_text(table), [f"{table.caption} {table.caveat}".strip()]]
     verdicts = []
     for (a, b), each in _ranked(analysis):
         figure = f"The difference is {words.number(each.difference, '+')} (95%: {words.interval_text(each.interval)})."
         parts = [f"{a} against {b}: {_verdict(each)}.", figure * (not math.isnan(each.difference)), each.remark]
         verdicts.append(" ".join(filter(None, parts)))
     blocks += [[*limited(verdicts), _method(analysis)] if verdicts else []]
-    return [tables.one_line(line) for block in filter(None, blocks) for line in ("", *block)][1:]
+    return [words.one_line(line) for block in filter(None, blocks) for line in ("", *block)][1:]
 
 
 def run_lines(analysis: Analysis) -> list[str]:
@@ -135,7 +140,7 @@ def run_lines(analysis: Analysis) -> list[str]:
     for each in sorted(analysis.scores.all, key=lambda each: not each.is_short):
         figures = ["-", "-"] if each.step is None else [words.number(each.value), f"{each.step:,}"]
         rows.append([each.run.label, each.group, each.task or "-", *figures, "short" * each.is_short])
-    return ["  ".join(row).rstrip() for row in tables.aligned(rows, left=3)]
+    return ["  ".join(row).rstrip() for row in words.aligned(rows, left=3)]
 
 
 def static_bundle(analysis: Analysis, title: str, caption: str) -> dict[str, object]:

@@ -41,7 +41,7 @@ class StudyWidget(LiveWidget):
         self._throttle.wake()
 
     def _content_of(self, analysis: Analysis) -> str:
-        openable = {number for number, run in enumerate(analysis.scores.runs) if run.source and run.trace}
+        openable = {number for number, run in enumerate(analysis.scores.runs) if run.can_open}
         return json.dumps({"title": self._follower.title, **page.content(analysis, openable)}, separators=(",", ":"))
 
     def _on_command(self, command: dict[str, Any]) -> None:
