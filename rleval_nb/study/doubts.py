@@ -108,7 +108,8 @@ def _repeats(members: Sequence[Score]) -> Iterator[list[Score]]:
     alike = defaultdict(list)
     for each in members:
         returns, origin = each.series.returns, each.run.trace and each.run.trace.origin
-        alike[returns.tobytes(), None if len(set(returns[:50].tolist())) > 2 else origin or id(each)].append(each)
+        is_telling = len(set(returns[:50].tolist())) > 2
+        alike[each.group, returns.tobytes(), None if is_telling else origin or id(each)].append(each)
     return (own for own in alike.values() if len(own) > 1)
 
 

@@ -62,7 +62,8 @@ def test_latex_compiles_with_any_names_and_with_many_tasks(hostile, tmp_path, pr
     command = ["pdflatex", "-interaction=nonstopmode", "-no-shell-escape", "paper.tex"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace")
     assert done.returncode == 0 and "Float too large" not in done.stdout and "Overfull" not in done.stdout, done.stdout
-    assert r"\textbackslash{}input\{x\}" in tables[0] and tables[2].count("t44 &") == 2
+    assert r"\textbackslash{}input\{x\}" in tables[0] and tables[2].count("t44 &") > 1
+    assert tables[2].count(r"\scriptsize") == 7 * (45 + 1)  # no cell is lost between the tables
 
 
 def test_twelve_groups_keep_twelve_colours_in_all_figures():
