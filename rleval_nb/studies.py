@@ -60,8 +60,10 @@ def _checked_ranges(ranges: Any) -> dict[str, tuple[float, float]]:
     return checked
 
 
-def _given(source: Any) -> list[Path | Journal]:
+def _given(source: Any, group: object = None) -> list[Path | Journal]:
     given: list[Any] = list(source) if isinstance(source, Iterable) and not isinstance(source, str) else [source]
+    if not given and group is not None:
+        raise ValueError(f"The group {group!r} has no folder or run. Check its pattern, or leave it out.")
     if not given or not all(isinstance(each, str | os.PathLike | Run) for each in given):
         kinds = (
             "a folder, a non-empty list of folders or runs (evaluator.run), a dict of those by group, or a DataFrame"
@@ -78,7 +80,7 @@ def _follower(source: Any, rules: Rules) -> Follower:
         return Follower.of(_given(source), rules)
     if rules.by != "name":
         raise ValueError("A dict names the groups itself. Leave out by, or pass a list.")
-    pairs = [(str(group), each) for group, own in source.items() for each in _given(own)]
+    pairs = [(str(group), each) for group, own in source.items() for each in _given(own, group)]
     return Follower.of([each for _, each in pairs] or _given([]), rules, [group for group, _ in pairs])
 
 
@@ -203,7 +205,7 @@ class Study:
         Args:
             name: "curves", "aggregates", "profiles" or "improvement".
             statistic: For curves: one that ``aggregate`` takes, "profile" or "improvement".
-            task: For curves: one task, unscaled, in place of the shared ones.
+            task: For curves: one task, unscaled and beyond the step too. The default is the shared ones, or the first.
             against: For improvement: the group that each other is held against. The default is all pairs if there are
                 few, and otherwise the first group.
             threshold: For the curve of a profile: the score to exceed. The default is the middle of the range.
@@ -218,12 +220,10 @@ class Study:
         rival = scores.groups[0] if against is None else self._group(analysis, against)
         if task is not None and name != "curves":
             raise ValueError(f"task is for curves, and {name!r} is over all shared tasks. Leave it out.")
+        task = scores.tasks[0] if task is None and not scores.shared_tasks else task
         if name == "improvement":
             has_few = against is None and analysis.has_all_pairs and len(analysis.comparisons) <= figures.MAX_PAIRS
             figure = figures.improvement(analysis, None if has_few else rival)
-        elif task is None and not scores.shared_tasks:
-            cure = f"Draw the curves of one, with task= and one of {listed(scores.tasks)}, or pass fewer groups."
-            raise ValueError(f"No task has runs of all groups. {cure}")
         elif name == "curves":
             curves = figures.Curves(analysis, None if task is None else _one_of("task", task, scores.tasks))
             special = {"profile": partial(curves.profile, threshold), "improvement": partial(curves.improvement, rival)}

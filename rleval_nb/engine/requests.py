@@ -142,6 +142,8 @@ class Score(Request[Evaluation]):
         return self.is_old or (self.is_repeat and final is not None and self.step < final.step)
 
     def is_aside(self, journal: Writer) -> bool:
+        if self.checkpoint and isinstance(self.snapshot, Exception):  # a file that does not load
+            return True
         return self._is_behind((curve := journal.history.curve).final) or curve.has_no_step_for(self.counted)
 
     def conclude(self, played: Played, scorer: Scorer, journal: Writer, lost: Lost) -> tuple[Evaluation, Keepable]:

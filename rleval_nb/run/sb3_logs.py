@@ -2,8 +2,8 @@
 
 import re
 import zipfile
-from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -18,10 +18,16 @@ UNKNOWN_ENV = "env"
 _ZOO_FOLDER = re.compile(r"(?P<env>.+-v\d+)_\d+(_[0-9a-f-]{36})?")
 _ENV_ID = re.compile(r'env_id"*:\s*"+([^"]+)"')
 _MONITOR = re.compile(r"(?![.~]).*monitor\.csv", re.IGNORECASE)  # but no editor's or file system's own file
-_IN_NAME = re.compile(r"(?<![A-Za-z0-9])[A-Z][A-Za-z0-9-]*-v\d+")
+_ALGORITHM = r"(?:[A-Za-z]*PPO|A2C|ARS|CrossQ|DDPG|(?:QR)?DQN|SAC|TD3|TQC|TRPO)-"
+_IN_NAME = re.compile(rf"(?<![A-Za-z0-9])(?!{_ALGORITHM})[A-Z][A-Za-z0-9-]*-v\d+")
 LOG_FOLDERS = ("eval", "evals", "evaluation", "evaluations", "eval_log", "eval_logs", "results")
 _MONITOR_FOLDERS = ("train", "training", "train_logs", "monitor", "monitors", "monitor_logs")
 _SOURCE = {"source": "Stable-Baselines3's evaluations.npz"}
+
+
+@dataclass(frozen=True)
+class LogOpening(Opening):
+    is_guess: bool = False  # whether its env is
 
 
 def home_of(folder: Path) -> Path:
@@ -37,31 +43,31 @@ def is_zoo_run(home: Path) -> bool:
     return _ZOO_FOLDER.fullmatch(home.name) is not None
 
 
-def _monitors(places: Iterable[Path]) -> list[Path]:
-    """Of the first place that has any."""
-    for place in places:
-        with suppress(OSError):
-            if found := sorted(each for each in place.iterdir() if is_monitor(each.name)):
-                return found
+def _monitors(place: Path) -> list[Path]:
+    with suppress(OSError):
+        return sorted(each for each in place.iterdir() if is_monitor(each.name))
     return []
 
 
 def monitors_of(folder: Path) -> list[Path]:
     """Training's. One in a folder or with a name that starts with "eval" has the evaluation's episodes."""
     home = home_of(folder)
-    own = [] if folder.name.lower().startswith("eval") and folder != home else [folder]
-    found = _monitors([home, *(home / name for name in _MONITOR_FOLDERS), *own])
-    return [each for each in found if not each.name.lower().startswith("eval")]
+    own = [] if folder.name.lower().startswith("eval") else [folder]
+    for place in dict.fromkeys([home, *(home / name for name in _MONITOR_FOLDERS), *own]):
+        if found := [each for each in _monitors(place) if not each.name.lower().startswith("eval")]:
+            return found
+    return []
 
 
-def env_of(folder: Path) -> str:
+def env_of(folder: Path) -> tuple[str, bool]:
+    """Its id, and whether that is more than a guess."""
     if zoo := _ZOO_FOLDER.fullmatch((home := home_of(folder)).name):
-        return zoo["env"]
-    for path in monitors_of(folder) or _monitors([folder]):
+        return zoo["env"], True
+    for path in monitors_of(folder) or _monitors(folder):
         with suppress(OSError), path.open(encoding="utf-8-sig", errors="replace") as file:
             if (found := _ENV_ID.search(file.read(1_000))) and found[1] != "None":
-                return found[1]
-    return next((found[0] for name in home.parts[:-4:-1] if (found := _IN_NAME.search(name))), UNKNOWN_ENV)
+                return found[1], True
+    return next((found[0] for name in home.parts[:-4:-1] if (found := _IN_NAME.search(name))), UNKNOWN_ENV), False
 
 
 def _fault(path: Path, reason: object) -> StoreError:
@@ -114,7 +120,8 @@ def read_events(folder: Path) -> tuple[Opening, list[Evaluation | Failure]]:
         raise _fault(path, "'ep_lengths' does not have a length for each of 'results'")
     episodes, notes = np.zeros(returns.shape, EPISODE), tuple[str, ...]()
     episodes["seed"], episodes["return"], episodes["length"] = NO_SEED, returns, lengths
-    settings: dict[str, object] = {"env": env_of(folder), "num_trajectories": returns.shape[1]}
+    env, is_certain = env_of(folder)
+    settings: dict[str, object] = {"env": env, "num_trajectories": returns.shape[1]}
     if (flags := arrays.get("successes")) is not None and flags.shape == returns.shape and flags.dtype.kind in "biuf":
         settings["success_key"] = "is_success"
         for name in SUCCESS_FIELDS:  # it has only the flag at the end, which it calls the success rate
@@ -129,4 +136,4 @@ def read_events(folder: Path) -> tuple[Opening, list[Evaluation | Failure]]:
         for step, row, is_finite in zip(steps[:, 0].tolist(), episodes, np.isfinite(returns).all(axis=1), strict=True)
     ]
     home = home_of(folder)
-    return Opening(f"{home.parent.name}/{home.name}", {"env": settings["env"]}, {}), events
+    return LogOpening(f"{home.parent.name}/{home.name}", {"env": env}, {}, is_guess=not is_certain), events

@@ -11,7 +11,7 @@ from rleval_nb.study.sources import Found
 
 _COLLAPSE = 0.5  # of the span of all returns on the task
 _NAMED_TASKS = 3
-_KINDS = ("unreadable", "untagged", "short", "diverged", "failed", "warned")
+_KINDS = ("unreadable", "left out", "untagged", "short", "diverged", "failed", "warned")
 
 
 class Concern(NamedTuple):
@@ -48,7 +48,10 @@ def concerns(scores: Scores) -> list[Concern]:
     """One of each kind for a run, the gravest first."""
     untagged = f"It has no tag '{scores.rules.by}', and so no group."
     found = [
-        Concern("unreadable" if run.trouble else "untagged", run, run.trouble or untagged) for run in scores.left_out
+        Concern(
+            "untagged" if not run.trouble else "unreadable" if run.source else "left out", run, run.trouble or untagged
+        )
+        for run in scores.left_out
     ]
     spans, alike = _spans(scores), defaultdict(list)
     for score in scores.all:

@@ -10,6 +10,7 @@ from rleval_nb.records import Finding
 from rleval_nb.study.scores import Score, Scores
 
 _MAX_NAMED = 3
+_SEED_OR_TIME = re.compile(r"\d+(?=\D*$)|(?:\d{2,}[-_:T]){2,}\d+|\d{6,}")
 
 
 def _labels(members: Sequence[Score]) -> list[str]:
@@ -51,7 +52,7 @@ def _mixed(scores: Scores, groups: Sequence[str]) -> Iterator[Finding]:
         marks: dict[str, Counter[object]] = defaultdict(Counter)
         for run in (each.run for each in members if group in groups and each.run.group is None):
             if run.trace and run.trace.name is None and run.home:
-                marks["their folders' names"][re.sub(r"\d+(\D*)$", r"\1", run.home.name)] += 1
+                marks["their folders' names"][_SEED_OR_TIME.sub("", run.home.name)] += 1
                 for tag, value in run.trace.tags.items():
                     marks[f"the tag '{tag}'"][value] += 1
         if differing := [what for what, counts in marks.items() if sum(n > 1 for n in counts.values()) > 1]:
@@ -146,7 +147,7 @@ def _tasks(scores: Scores, groups: Sequence[str]) -> Iterator[Finding]:
 
 def _left_out(scores: Scores) -> Iterator[Finding]:
     if unreadable := [each for each in scores.left_out if each.trouble]:
-        text = f"Left out as unreadable: {listed([each.label for each in unreadable])}. {unreadable[0].trouble}"
+        text = f"Left out: {listed([each.label for each in unreadable])}. {unreadable[0].trouble}"
         yield Finding("runs-left-out", text)
     if untagged := [each.label for each in scores.left_out if not each.trouble]:
         text = f"Left out for lack of the tag '{scores.rules.by}': {listed(untagged)}. Tag them, or group by name."

@@ -15,17 +15,23 @@ from rleval_nb.study.traces import Series, Trace
 
 _LINK_LEVEL = 0.005
 _KEYS = ["group", "task", "run", "step"]
-_STEP_LIKE = re.compile(r"step$|time_?steps|frames|epoch|iteration", re.IGNORECASE)
-_OF_EPISODES = re.compile(r"episode|^ep$|^ep_|len|seed|success|succeeded|terminated|truncated|^unnamed", re.IGNORECASE)
+_STEP_LIKE = re.compile(r"step$|(time|env|total|global|train)_?steps|frames|epoch|iteration", re.IGNORECASE)
+_OF_EPISODES = re.compile(
+    r"episode|^ep$|^ep_|seed|succe|terminated|truncated|cost|^unnamed|^(index|l|t|len|length|steps)$", re.IGNORECASE
+)
 
 _Runs = dict[str, dict[str | None, Series]]  # by run, and then by task
 
 
-def _column(frame: pd.DataFrame, name: str) -> pd.Series | None:
-    """In any letter case, and from the index too."""
-    own = [frame.iloc[:, place] for place in range(frame.shape[1])]
+def _columns(frame: pd.DataFrame) -> tuple[list[pd.Series], list[pd.Series]]:
+    """Its own, and the levels of its index."""
     levels = [pd.Series(frame.index.get_level_values(place), frame.index) for place in range(frame.index.nlevels)]
-    for candidates in (own, levels):
+    return [frame.iloc[:, place] for place in range(frame.shape[1])], levels
+
+
+def _column(frame: pd.DataFrame, name: str) -> pd.Series | None:
+    """In any letter case."""
+    for candidates in _columns(frame):
         found = [each for each in candidates if str(each.name).strip().casefold() == name.casefold()]
         if len(found) > 1:
             raise ValueError(f"The DataFrame has {len(found)} columns for '{name}'. Keep one of them.")
@@ -77,8 +83,8 @@ def _averaged(frame: pd.DataFrame, tidy: pd.DataFrame, by: str) -> Finding | Non
     if (cells := tidy.groupby(_KEYS, sort=False).ngroup().to_numpy()).max() + 1 == len(tidy):
         return None
     suspects, read = [], (*_KEYS, "return", by.casefold())
-    for place, name in enumerate(str(each).strip() for each in frame.columns):
-        column = frame.iloc[:, place].reset_index(drop=True)
+    for column in (each.reset_index(drop=True) for part in _columns(frame) for each in part if each.name is not None):
+        name = str(column.name).strip()
         is_measured = column.dtype.kind == "f" and column.nunique() > len(column) / 2
         if name.casefold() in read or (not _STEP_LIKE.search(name) and (is_measured or _OF_EPISODES.search(name))):
             continue

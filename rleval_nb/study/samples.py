@@ -53,12 +53,16 @@ class Course(Sample):
 
     def __init__(self, scores: Scores, members: Sequence[Score], is_scaled: bool, axis: "Axis") -> None:
         super().__init__(scores, members, is_scaled)
-        self.design.resamples = CURVE_RESAMPLES
+        self.design.resamples, reach = CURVE_RESAMPLES, max(each.series.furthest or 0 for each in members)
         returns, is_short = (np.array(each).T for each in zip(*(e.at(axis.steps_for(e)) for e in members), strict=True))
-        is_absent = np.isnan(returns) | (is_short & (scores.rules.short == "refuse"))
-        for column, each in enumerate(members if scores.rules.short == "refuse" else ()):
-            if each.is_short and each.step is not None:  # its last score is not drawn on beyond its step
-                is_absent[:, column] |= axis.steps_for(each) > each.step
+        is_absent = np.isnan(returns)
+        for column, each in enumerate(members):
+            steps = axis.steps_for(each)
+            if scores.rules.short == "refuse":  # nor is a short run's last score drawn on beyond its step
+                is_absent[:, column] |= is_short[:, column] | (
+                    each.is_short & (steps > (each.step or 0)) & (steps <= each.goal)
+                )
+            is_absent[:, column] |= (steps > each.goal) & (is_short[:, column] | (steps > reach))
         self._is_known = ~is_absent.any(axis=1)
         self._returns = np.nan_to_num(returns)
 
@@ -79,18 +83,23 @@ class Course(Sample):
 class Axis:
     """Training steps. Where runs are scored at different steps, the share of the way to each one's own."""
 
-    def __init__(self, members: Sequence[Score], most_points: int) -> None:
+    def __init__(self, members: Sequence[Score], most_points: int, goes_on: bool) -> None:
+        """``goes_on`` beyond the step that is scored, as far as any run does."""
         goals = {each.goal for each in members}
         self.is_share = len(goals) > 1
-        own = [each.series.steps[each.series.steps <= each.goal] for each in members]
-        if self.is_share:
-            own = [steps / max(each.goal, 1) for steps, each in zip(own, members, strict=True)]
         reached = max((each.series.furthest or 0 for each in members), default=0)
-        points = np.unique(np.concatenate([*own, [1.0 if self.is_share else min(reached, max(goals, default=0))]]))
+        scored = min(reached, max(goals, default=0))
+        self.end = reached if goes_on and not self.is_share else scored
+        if self.is_share:
+            own = [e.series.steps[e.series.steps <= e.goal] / max(e.goal, 1) for e in members]
+        else:
+            own = [each.series.steps[each.series.steps <= self.end] for each in members]
+        points = np.unique(np.concatenate([*own, [1.0 if self.is_share else scored]]))
+        self.marked = scored if not self.is_share and points[-1] > scored else None
         if len(points) > most_points:  # even in steps, and still only where some run has a result
-            points = np.unique(
-                points[points.searchsorted(np.linspace(points[0], points[-1], most_points), "right") - 1]
-            )
+            ends = [points[-1]] if self.marked is None else [self.marked, points[-1]]
+            wanted = np.concatenate([np.linspace(points[0], end, most_points) for end in ends])
+            points = np.unique(points[(points.searchsorted(wanted, "right") - 1).clip(0)])
         self.points = points
 
     def steps_for(self, score: Score) -> np.ndarray:
@@ -106,7 +115,7 @@ def sample_of(scores: Scores, group: str, tasks: Sequence[str], is_scaled: bool)
 
 
 def courses_of(
-    scores: Scores, tasks: Sequence[str], is_scaled: bool, most_points: int
+    scores: Scores, tasks: Sequence[str], is_scaled: bool, most_points: int, goes_on: bool
 ) -> tuple[Axis, dict[str, Course]]:
     """For each group that has a run under way on each of the tasks, and none that has only failed."""
     members = {}
@@ -114,5 +123,5 @@ def courses_of(
         begun = [[e for e in scores.counted(group, task) if e.series.furthest is not None] for task in (*tasks, None)]
         if tasks and all(begun[:-1]) and not begun[-1]:
             members[group] = [each for own in begun for each in own]
-    axis = Axis([each for own in members.values() for each in own], most_points)
+    axis = Axis([each for own in members.values() for each in own], most_points, goes_on)
     return axis, {group: Course(scores, own, is_scaled, axis) for group, own in members.items()}

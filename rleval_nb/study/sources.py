@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 
 from rleval_nb.errors import StoreError
-from rleval_nb.records import Finding
 from rleval_nb.run import files, sb3_logs
 from rleval_nb.run.journal import Journal
 from rleval_nb.run.sb3_reader import Sb3Reader, open_reader
@@ -44,7 +43,7 @@ def _natural(name: str) -> tuple[list[tuple[str, int]], str]:
     return [(text.casefold(), int(digits or -1)) for text, digits in re.findall(r"(\D*)(\d*)", name)], name
 
 
-def _walk(root: Path) -> Iterator[Path | OSError]:
+def _walk(root: Path) -> Iterator[Path | Found]:
     """Each file of results, or else a Monitor file. Links are followed last, so that a run keeps its own name."""
     if root.name in _RESULTS and root.is_file():
         yield root
@@ -60,7 +59,7 @@ def _walk(root: Path) -> Iterator[Path | OSError]:
                 entries = {each.name: each for each in listing if not each.name.startswith(".")}
         except OSError as error:
             if not isinstance(error, FileNotFoundError):
-                yield error
+                yield Found("", None, f"It cannot be searched: {error}", folder)
             continue
         if name := next((name for name in _RESULTS if name in entries), None):
             yield folder / name
@@ -72,37 +71,38 @@ def _walk(root: Path) -> Iterator[Path | OSError]:
                 (waiting.append if entry.is_symlink() else waiting.appendleft)(folder / entry.name)
 
 
-def _runs_in(root: Path) -> list[Path | OSError]:
-    """One file for each run. A Monitor file stands for one that has not come to its first evaluation."""
+def _shape(home: Path) -> tuple[int, str]:
+    """What the folders of a sweep's runs have in common."""
+    return len(home.parts), re.sub(r"\d+", "", home.name)
+
+
+def _runs_in(root: Path) -> list[Path | Found]:
+    """One file for each run, and what is left out. A Monitor file stands for a run that has no evaluation."""
     items = list(_walk(root))
-    paths = [each for each in items if isinstance(each, Path)]
-    homes: dict[Path, Path] = {}
-    for name in _RESULTS:
-        for path in (each for each in paths if each.name == name):
-            homes.setdefault(_home(path.parent, name != files.DATABASE), path)
-    parents = {home.parent for home, path in homes.items() if path.name == sb3_logs.EVALUATIONS}
+    paths, homes, others = [each for each in items if isinstance(each, Path)], dict[Path, Path](), list[Found]()
+    for path in (each for name in _RESULTS for each in paths if each.name == name):
+        first = homes.setdefault(_home(path.parent, path.name != files.DATABASE), path)
+        if first != path and first.name == path.name:
+            others.append(Found("", None, f"Its run is scored by {first}. To use it, pass its folder.", path.parent))
+    shapes = {_shape(home) for home, path in homes.items() if path.name == sb3_logs.EVALUATIONS}
+    above = {parent for home in homes for parent in home.parents}
     for path in (each for each in paths if each.name not in _RESULTS):
         home = sb3_logs.home_of(path.parent)
-        if homes.keys().isdisjoint(home.parents) and (home.parent in parents or sb3_logs.is_zoo_run(home)):
+        is_like_a_run = home == root or _shape(home) in shapes or sb3_logs.is_zoo_run(home)
+        if is_like_a_run and home not in above and homes.keys().isdisjoint(home.parents):
             homes.setdefault(home, path)
     chosen = set(homes.values())
-    return [each for each in items if isinstance(each, OSError) or each in chosen]
+    return [*(each for each in items if isinstance(each, Found) or each in chosen), *others]
 
 
 def _read(file: Path) -> Trace:
     if file.name == files.DATABASE:
         return trace_of((store := Store(file.parent)).read_scores(), store.folder.name)
     if file.name != sb3_logs.EVALUATIONS:
-        env = sb3_logs.env_of(file.parent)
+        env, _ = sb3_logs.env_of(file.parent)
         return Trace({None if env == sb3_logs.UNKNOWN_ENV else env: Series(np.zeros(0, np.int64), np.zeros(0))})
     opening, events = sb3_logs.read_events(file.parent)
-    return _from_log(trace_of([opening, *events]))
-
-
-def _from_log(trace: Trace) -> Trace:
-    text = "Nothing says which env some of the logs are from, so they count as one task, 'env'. To tell tasks apart, "
-    doubt = Finding("unknown-task", text + "put the env's id in the name of each run's folder.", is_note=True)
-    return replace(trace, is_log=True, doubt=doubt if sb3_logs.UNKNOWN_ENV in trace.tasks else None)
+    return trace_of([opening, *events])
 
 
 def _home(folder: Path, is_sb3: bool) -> Path:
@@ -151,7 +151,7 @@ class Sources:
         if known is not None and before == len(events):
             return before, known
         trace = trace_of(events, None if is_sb3 or journal.folder is None else journal.folder.name)
-        return len(events), _unless_known(replace(found, trace=_from_log(trace) if is_sb3 else trace), known)
+        return len(events), _unless_known(replace(found, trace=trace), known)
 
     def _labelled(self, runs: list[Found]) -> list[Found]:
         """By their folders, from where the given ones part. A run without a folder goes by its name and place."""
@@ -183,8 +183,8 @@ class Sources:
             if isinstance(given, Path) and not items and len(self.given) > 1:
                 runs[given] = Found("", None, f"There is no run in {given}.", given)
             for item in items:
-                if isinstance(item, OSError):
-                    runs[item.filename] = Found("", None, f"It cannot be searched: {item}", Path(item.filename))
+                if isinstance(item, Found):
+                    runs[item.home] = item
                     continue
                 if item not in known:
                     known[item] = self._stored(item) if isinstance(item, Path) else self._open(item)
@@ -193,6 +193,9 @@ class Sources:
                 # A folder that was emptied and used again has held two runs.
                 identity = os.path.realpath(folder) if folder else item, found.trace and found.trace.origin
                 twin = runs.setdefault(identity, found)
+                if twin.group != group:
+                    both = f"'{twin.group}' and '{group}'"
+                    raise ValueError(f"The run {found.home or 'in memory'} is given for both {both}. Give it for one.")
                 if twin.trace and found.trace and found.trace.events > twin.trace.events:
                     runs[identity] = found
         self._known = known

@@ -12,6 +12,7 @@ import numpy as np
 from rleval_nb import stats
 from rleval_nb.records import Evaluation, Failure, Finding, Opening, Stop, StopRule, StoredEvent, Tags
 from rleval_nb.run.curve import Curve
+from rleval_nb.run.sb3_logs import UNKNOWN_ENV, LogOpening
 
 _TELLING = (Evaluation, Failure, Opening, Stop, StopRule)
 # An env's description goes on with its arguments and its layers, which are settings of the task.
@@ -97,11 +98,21 @@ def _tasks(
     return {task: _series(members, own[task]) for task, members in parts.items()}
 
 
+def _guessed(env: str) -> Finding:
+    text = (
+        f"Some logs have no Monitor file to say what their env is. By their folders' names, it is taken to be '{env}'."
+    )
+    if env == UNKNOWN_ENV:
+        text = f"Nothing says which env some of the logs are from, so they count as one task, '{env}'. "
+        text += "To tell tasks apart, put the env's id in the name of each run's folder."
+    return Finding("unknown-task", text, is_note=True)
+
+
 def _goes_back(failure: Failure, curve: Curve) -> bool:
     """Whether it begins another attempt, as a result at its step would."""
-    if (final := curve.final) is None or final.aside:
+    if (final := curve.final) is None or final.aside or failure.aside is not False:
         return False
-    return failure.step <= final.step if curve.is_reopened else failure.aside is False and failure.step < final.step
+    return failure.step < final.step + curve.is_reopened
 
 
 def trace_of(events: Iterable[StoredEvent], folder_name: str | None = None) -> Trace:
@@ -133,6 +144,8 @@ def trace_of(events: Iterable[StoredEvent], folder_name: str | None = None) -> T
         opening.tags,
         stop,
         counted=final is not None and final.counted,
+        is_log=isinstance(opening, LogOpening),
+        doubt=_guessed(opening.settings["env"]) if isinstance(opening, LogOpening) and opening.is_guess else None,
         origin=openings[0].time if openings else 0.0,
         events=count,
     )

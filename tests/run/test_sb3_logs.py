@@ -160,7 +160,26 @@ def test_a_run_that_crashed_before_its_first_evaluation_is_short(tmp_path):
         (tmp_path / path / "evaluations.npz").unlink()
     study = Study(tmp_path)
     assert study.scores().query("short").run.tolist() == ["ppo/Toy-v0_2", "sac/Toy-v0_1", "td3/seed1"]
+    assert Study({"a": (tmp_path / "td3").iterdir()}).scores().short.sum() == 1
     assert study.aggregate().estimate.isna().all() and study.to_html(tmp_path / "report.html").exists()
+
+
+@pytest.mark.parametrize(
+    ("log", "monitor"),
+    [("seed0", "seed0_eval"), ("seed0_eval", "seed0"), ("0/best_model", "0/monitor_dir"), ("Toy-v0_1/x", "Toy-v0_1")],
+)
+def test_a_healthy_runs_other_monitor_folder_is_no_run(tmp_path, log, monitor):
+    write_sb3_log(tmp_path / log, [[1]])
+    (with_monitor(tmp_path / monitor, CLEAN) / "evaluations.npz").unlink()
+    assert Study(tmp_path).scores().short.tolist() == [False]
+
+
+def test_an_algorithm_in_a_folders_name_is_no_env_and_a_second_log_is_named(tmp_path):
+    for name in ("PPO-CartPole-v1/0", "A2C-CartPole-v1/0", "A2C-CartPole-v1/0/eval"):
+        write_sb3_log(tmp_path / name, [[1]])
+    expected = [["A2C-CartPole-v1", "CartPole-v1"], ["PPO-CartPole-v1", "CartPole-v1"]]
+    assert Study(tmp_path).scores()[["group", "task"]].values.tolist() == expected
+    assert "Left out: A2C-CartPole-v1/0/eval. Its run is scored by" in repr(Study(tmp_path))
 
 
 def test_the_folders_of_one_run_are_one_run_and_the_evaluations_monitor_is_not_trainings(tmp_path):
@@ -194,4 +213,5 @@ def test_the_published_logs_of_the_zoo(tmp_path):
             assert (own.step, own.score) == (arrays["timesteps"][-1], pytest.approx(arrays["results"][-1].mean()))
         lines = sum(len(each.read_text().splitlines()) - 2 for each in path.parent.glob("*.monitor.csv"))
         assert len(load_run(path.parent).training()) == lines
+    assert all(Study(ZOO).figure(name).layout.title.subtitle.text for name in ("curves", "aggregates", "profiles"))
     assert len(scores) == 6 and "parking-v0" in Study(ZOO).to_html(tmp_path / "report.html").read_text()

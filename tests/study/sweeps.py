@@ -30,7 +30,7 @@ def add_results(journal, means, steps=None, env="Synthetic", **settings):
     for step, mean in zip(steps or range(1000, 1000 * len(means) + 1, 1000), means, strict=True):
         tasks = mean if isinstance(mean, dict) else {None: mean}
         for task in (task for task, each in tasks.items() if each is None):
-            journal.add(Failure(step, "The action is NaN.", "", task=task))
+            journal.add(Failure(step, "The action is NaN.", "", task=task, aside=False))
         if next(iter(tasks.values())) is not None:
             parts = [evaluation_of([m - 1, m + 1], step, task=task) for task, m in tasks.items() if m is not None]
             first, *others = (replace(each, settings={**each.settings, "env": env, **settings}) for each in parts)

@@ -1,12 +1,16 @@
 """Which step is scored, and what becomes of runs that are short, failed or unlike the others."""
 
+import json
+import random
 import shutil
+from itertools import product
 
 import numpy as np
 import pytest
 
 from rleval_nb import EvaluationError, Study, compare, load_run, report
 from rleval_nb.records import Stop
+from rleval_nb.view.study import page
 from tests.helpers import Countdown, lengths, linear
 from tests.study.sweeps import add_results, diverged_sweep, frame_of, run_with, told
 from tests.synthetic import evaluation_of, write_sb3_log
@@ -48,8 +52,8 @@ def test_the_user_may_count_their_last_scores_or_an_earlier_step(diverged):
 
 def test_the_report_and_compare_of_lists_are_as_honest(diverged, tmp_path):
     high, low = ([load_run(folder) for folder in (diverged / name).iterdir()] for name in ("high", "low"))
-    page = report(high + low, tmp_path / "report.html").read_text()
-    assert "high against low: no verdict" in page and page.index("has only failed") < page.index("<h2>Scores")
+    text = report(high + low, tmp_path / "report.html").read_text()
+    assert "high against low: no verdict" in text and text.index("has only failed") < text.index("<h2>Scores")
     with told() as warned:
         compare(high, low)
     assert "from step 2,000 to 5,000" in warned["early-step"]
@@ -208,7 +212,9 @@ def test_a_restart_that_only_fails_does_not_inherit_the_earlier_scores(evaluator
     with monkeypatch.context() as patch, pytest.raises(EvaluationError):
         patch.setattr(Countdown, "step", lambda *_: 1 / 0)
         evaluator.confirm(first)  # which says nothing of where training is
-    assert [each.step for each in evaluator.run.failures] == [10]
+    (tmp_path / "policy_20.pt").write_text("damaged")
+    evaluator.evaluate_checkpoints([tmp_path / "policy_20.pt"])  # nor does this
+    assert [each.step for each in evaluator.run.failures] == [10, 20]
     assert Study(tmp_path).scores()[["step", "short"]].values.tolist() == [[30, False]]
     for step in (20, 30):
         evaluator.trigger_eval(broken, step=step), evaluator.wait()
@@ -262,3 +268,29 @@ def test_a_run_whose_headline_always_failed_is_short_on_the_other_tasks_too():
 def test_of_very_many_groups_only_the_leader_is_compared():
     text = repr(Study(frame_of(**{f"g{n}": [n, n + 1, n + 2] for n in range(30)})))
     assert text.count(" against ") == text.count("g29 against ") == 20 and "Bonferroni" in text
+
+
+def test_a_tasks_own_curves_go_on_beyond_the_step_that_is_scored():
+    study = Study([run_with([1, 2], "a"), run_with([3, 4, 5, 6], "b"), run_with([7, 8], "c", steps=[3000, 4000])])
+    figure = study.figure("curves", "mean", task="Synthetic")
+    lines = {each.name: each.y for each in figure.data if each.name in ("a", "b", "c")}
+    assert lines == {"a": (1, 2, None, None), "b": (3, 4, 5, 6), "c": (None, None, 7, 8)}
+    assert figure.layout.shapes[0].x0 == 2000
+    assert next(each.y for each in figure.data if each.name == "c #3") == (7, 8)
+    assert next(each.y for each in study.figure("curves").data if each.name == "b") == (3, 4)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("seed", range(12))
+def test_every_view_of_any_study_works_and_no_refused_group_has_a_figure(seed):
+    pick, runs = random.Random(seed).choice, []
+    for _ in range(pick([1, 3, 8])):
+        tasks, spacing, count = pick([[None], ["x"], ["x", "y"]]), pick([1, 1000, 2**58]), pick([0, 1, 2, 5])
+        means = [{task: pick([None, 0, 1, 5, -1e6]) for task in tasks} for _ in range(count)]
+        runs.append(run_with(means, pick("abc"), steps=[spacing * n for n in range(count)]))
+    for short, step in product(("refuse", "last", "drop"), (None, "final", 1500)):
+        study = Study(runs, short=short, step=step)
+        assert json.dumps(page.content(study._now(), ()), allow_nan=False) and repr(study)
+        scores, estimates = study.scores(), study.aggregate().estimate
+        if short == "refuse" and scores.task.nunique() == 1:
+            assert estimates[scores.group[scores.short]].isna().all()

@@ -76,7 +76,7 @@ def test_an_unreadable_run_is_listed_and_stops_nothing(tmp_path):
     study = Study(tmp_path)
     with told() as warned:
         assert study.aggregate().estimate["ppo"] == 2
-    assert "unreadable: 'a', 'b', 'c', 'f'" in warned["runs-left-out"] and groups_of(study) == {"ppo": ["d", "e"]}
+    assert "Left out: 'a', 'b', 'c', 'f'" in warned["runs-left-out"] and groups_of(study) == {"ppo": ["d", "e"]}
     assert study.to_html(tmp_path / "report.html").read_text().count('data-kind="unreadable">') == 4
 
 
@@ -169,6 +169,11 @@ def test_settings_in_one_folder_are_warned_of_and_a_dict_parts_them(tmp_path):
         study = Study({name.upper(): (tmp_path / "flat").glob(f"{name}_*") for name in ("ppo", "a2c")})
         assert study.aggregate().estimate.to_dict() == {"PPO": 2.5, "A2C": 0.5}
     assert not warned
+    with pytest.raises(ValueError, match="a2c_seed0 is given for both 'all' and 'a2c'"):
+        Study({"all": tmp_path / "flat", "a2c": tmp_path / "flat" / "a2c_seed0"})
+    for time in ("12-00-05", "12-00-35", "12-01-05", "12-01-36"):
+        run_with([1], folder=tmp_path / "timed" / f"2025-01-01_{time}")
+    assert "mixed-group" not in repr(Study(tmp_path / "timed"))
 
 
 def test_a_given_folder_without_a_run_is_named(tmp_path):
@@ -184,6 +189,8 @@ def test_a_given_folder_without_a_run_is_named(tmp_path):
         ("global_step", [1.5, 2.5, 3.5, 4.5], True),
         ("env", list("abab"), True),
         ("lr", [0.1, 0.2, 0.1, 0.2], True),
+        ("seq_len", [8, 16, 8, 16], True),
+        ("index", [0, 1, 2, 3], False),
         ("host", list("aabb"), False),
         ("episode", [0, 1, 0, 1], False),
         ("cost", [0.1, 0.2, 0.3, 0.4], False),

@@ -89,7 +89,7 @@ def _runs(scores: Scores, tasks: Sequence[str]) -> str:
 def statement(scores: Scores, tasks: Sequence[str], scaled: str | None) -> str:
     """``scaled`` begins the sentence on what is scaled, such as "Scores are"."""
     if not tasks:
-        return "No run has a result yet."
+        return "No task has runs of all groups." if scores.tasks else "No run has a result yet."
     scale = f"{scaled} {scaling(scores, tasks)}." if scaled else "Returns are not scaled."
     opening = f"{_steps(scores, tasks)}{_earliest(scores, tasks)}, with" if has_steps(scores) else "With"
     return f"{opening} {_runs(scores, tasks)} {scale}"

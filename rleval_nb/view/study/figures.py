@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from rleval_nb.errors import listed
+from rleval_nb.run.sb3_logs import UNKNOWN_ENV
 from rleval_nb.study.analysis import Analysis, Figures
 from rleval_nb.study.estimates import Bands
-from rleval_nb.study.samples import Course, Sample, courses_of
+from rleval_nb.study.samples import Axis, Course, Sample, courses_of
 from rleval_nb.view.figures import GREY, PALETTE, Figure, Trace, band, line, new_figure, plain, translucent
 from rleval_nb.view.study import basis
 
@@ -50,6 +51,11 @@ def _figure(title: str, caption: Sequence[str], traces: list[Trace], height: int
     return {**figure, "caption": " ".join(filter(None, caption)), "height": height}
 
 
+def _dotted(x: float) -> Trace:
+    place = {"x0": x, "x1": x, "yref": "paper", "y0": 0, "y1": 1, "layer": "below"}
+    return {"type": "line", **place, "line": {"color": GREY, "width": 1, "dash": "dot"}}
+
+
 def _absent(analysis: Analysis, shown: Sequence[str], tasks: Sequence[str]) -> str:
     missing = [
         g for g in analysis.scores.groups if g not in shown and any((g, t) in analysis.scores.cells for t in tasks)
@@ -78,15 +84,20 @@ def _lines(analysis: Analysis, x: Sequence[float | None], curves: Mapping[str, B
     return [*bands, *lines]
 
 
-def _run_lines(analysis: Analysis, task: str, is_share: bool) -> list[Trace]:
+def _run_lines(analysis: Analysis, task: str, axis: Axis) -> list[Trace]:
     """Short runs too, which shows where they end."""
     scores = analysis.scores
-    members = [each for each in scores.all if each.task == task and each.step is not None]
+    members = [each for each in scores.all if each.task == task and len(each.series.steps)]
     traces, numbers = [], {id(run): number for number, run in enumerate(scores.runs)}
     for each in members if len(members) <= _RUN_LINES and len(scores.all) <= _STUDY_LINES else ():
-        own = np.flatnonzero(each.series.steps <= each.goal)
+        if not len(own := np.flatnonzero(each.series.steps <= (each.goal if axis.is_share else axis.end))):
+            continue
         own = own[np.unique(np.linspace(0, len(own) - 1, 2 * _CURVE_POINTS).round().astype(int))]
-        x = _listed(100 * each.series.steps[own] / max(each.goal, 1)) if is_share else each.series.steps[own].tolist()
+        x = (
+            _listed(100 * each.series.steps[own] / max(each.goal, 1))
+            if axis.is_share
+            else each.series.steps[own].tolist()
+        )
         colour, number = colour_of(analysis, each.group), numbers[id(each.run)]
         style = {"line": {"color": translucent(colour, 0.45), "width": 0.8}, "marker": {"size": 4, "color": colour}}
         shared = {"legendgroup": str(analysis.places[each.group]), "showlegend": False, "meta": {"run": number}}
@@ -105,18 +116,20 @@ class Curves:
         self._tasks = scores.shared_tasks if task is None else [task]
         self._is_scaled = task is None and scores.is_scaled
         points = _CURVE_POINTS if task is None else _TASK_POINTS
-        self._axis, self.courses = courses_of(scores, self._tasks, self._is_scaled, points)
+        self._axis, self.courses = courses_of(scores, self._tasks, self._is_scaled, points, goes_on=task is not None)
 
     def _figure(self, title: str, statistic: str, curves: Mapping[str, Bands], y: str, **yaxis: object) -> Figure:
         analysis, scores, tasks, is_share = self._analysis, self._analysis.scores, self._tasks, self._axis.is_share
         curves = {group: bands for group, bands in curves.items() if np.isfinite(bands.estimate).any()}
         x = _listed(100 * self._axis.points) if is_share else self._axis.points.tolist()
         traces = _lines(analysis, x, curves, "%{y:.5~g} at %{x:,}" + "%" * is_share)
-        runs = _run_lines(analysis, tasks[0], is_share) if y == "return" else []
+        runs = _run_lines(analysis, tasks[0], self._axis) if y == "return" else []
         is_scaled = self._is_scaled or statistic == "optimality_gap"
+        marked = self._axis.marked
+        opening = "Up to " if marked is None else "The dotted line is where runs are scored: at "
         is_cut = scores.rules.short == "refuse" and any(e.is_short for e in scores.all if e.task in (*tasks, None))
         caption = [
-            basis.statement(scores, tasks, "Scores are" if is_scaled else None).replace("At ", "Up to ", 1),
+            basis.statement(scores, tasks, "Scores are" if is_scaled else None).replace("At ", opening, 1),
             "Bands are 95% intervals at each step." + " Thin lines are single runs." * bool(runs),
             "A group's curve is of the runs that have begun, and ends where one of them falls short." * is_cut,
             basis.caveat((statistic, self.courses[group]) for group in curves),
@@ -124,7 +137,8 @@ class Curves:
         name = "training step" if basis.unit(scores) == "step" else "evaluation"
         x_title = f"% of the way to the {basis.unit(scores)} that is scored" if is_share else name
         layout = {"showlegend": True, "yaxis": {"title": {"text": y}, "automargin": True, **yaxis}}
-        title += f" on {tasks[0]}" if len(tasks) == 1 else f" over {len(tasks):,} tasks"
+        layout["shapes"] = [] if marked is None else [_dotted(marked)]
+        title += f" on {tasks[0]}" * (tasks[0] != UNKNOWN_ENV) if len(tasks) == 1 else f" over {len(tasks):,} tasks"
         return _figure(title, caption, [*runs, *traces], 360 + 8 * min(len(curves), 12), x_title, **layout)
 
     def of(self, statistic: str) -> Figure:
@@ -234,11 +248,9 @@ def improvement(analysis: Analysis, against: str | None = None) -> Figure:
         _absent(analysis, [group for pair in rows for group in pair], scores.shared_tasks),
         basis.caveat(uses),
     ]
-    even = {"type": "line", "x0": 0.5, "x1": 0.5, "yref": "paper", "y0": 0, "y1": 1, "layer": "below"}
     layout = {"yaxis": axis, "xaxis": {"range": [-0.02, 1.02], "dtick": 0.25, "fixedrange": True, "zeroline": False}}
-    shapes = [{**even, "line": {"color": GREY, "width": 1, "dash": "dot"}}]
     title = "Probability of improvement" + f" over {against}" * bool(against)
-    return _figure(title, caption, traces, height, "probability", shapes=shapes, **layout)
+    return _figure(title, caption, traces, height, "probability", shapes=[_dotted(0.5)], **layout)
 
 
 def paper_of(figure: Figure) -> dict[str, object]:

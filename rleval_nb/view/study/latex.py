@@ -66,7 +66,7 @@ def as_latex(table: Table) -> str:
     for columns in fitting:
         for part in _even_parts(len(rows), math.ceil(len(rows) / _MAX_ROWS)):
             lines += [r"\begin{table}[htbp]", r"\centering\small\setlength{\tabcolsep}{4pt}", _RULES]
-            lines += [rf"\caption{{{caption}}}\smallskip", rf"\begin{{tabular}}{{l{'c' * len(heads[columns])}}}"]
+            lines += [rf"\caption{{{caption}}}\medskip", rf"\begin{{tabular}}{{l{'c' * len(heads[columns])}}}"]
             lines += [r"\toprule", " & ".join([corner, *map(_latex, heads[columns])]) + r" \\", r"\midrule"]
             for place, (name, cells) in list(enumerate(rows))[part]:
                 lines += [r"\midrule"] * (place == total)

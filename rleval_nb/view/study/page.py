@@ -62,7 +62,7 @@ def _choices(analysis: Analysis) -> dict[str, dict[str, Figure]]:
             curves = {label: shared.of(statistic) for statistic, label in basis.NAMES.items()}
             curves["Share of runs above half"] = shared.profile()
             curves |= {f"Improvement over {group}": shared.improvement(group) for group in list(shared.courses)[:1]}
-        if scores.is_scaled:
+        if scores.is_scaled or any((each.series.furthest or 0) > each.goal for each in scores.all):
             curves |= {f"Mean on {task}": figures.Curves(analysis, task).of("mean") for task in scores.tasks}
     pairs = {"All pairs": figures.improvement(analysis)} if len(analysis.comparisons) <= figures.MAX_PAIRS else {}
     if len(scores.groups) > 2:
