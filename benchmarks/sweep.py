@@ -78,7 +78,7 @@ def figures() -> Iterator[Figure]:
                     _write_own(folder, real, number, returns)
                 else:
                     write_sb3_log(folder / f"algo{number % 4}" / f"Task{number % 5}-v0_{number}", returns)
-            rounds = [(_measured(small, 100), _measured(large, 1000)) for _ in range(3)]
+            rounds = [(_measured(small, 100), _measured(large, 1000)) for _ in range(5)]
         seconds, _, peak, report, size, has_torch = map(statistics.median, zip(*(b for _, b in rounds), strict=True))
         name = f"Sweep of 1,000 {kind} runs"
         yield Figure(f"{name}: import, open and aggregate (s)", seconds, "<= 10")
@@ -87,5 +87,6 @@ def figures() -> Iterator[Figure]:
         yield Figure(
             f"{name}: over 100 runs, imports aside", statistics.median(b[1] / a[1] for a, b in rounds), "<= 11"
         )
+        yield Figure(f"{name}: over 100 runs, imports included", statistics.median(b[0] / a[0] for a, b in rounds))
         yield Figure(f"{name}: writing the report (s)", report)
         yield Figure(f"{name}: the report (MB)", size / 1e6)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from rleval_nb.errors import count_of
+from rleval_nb.study.discovery import Found
 from rleval_nb.study.scores import Score, Scores
-from rleval_nb.study.sources import Found
 
 _COLLAPSE = 0.5  # of the span of all returns on the task
 _NAMED_TASKS = 3

@@ -7,8 +7,9 @@ from typing import Self
 
 from rleval_nb.run.journal import Journal
 from rleval_nb.study.analysis import Analysis
+from rleval_nb.study.discovery import Found
 from rleval_nb.study.scores import Rules, Scores
-from rleval_nb.study.sources import Found, Sources
+from rleval_nb.study.sources import Sources
 
 
 class Follower:

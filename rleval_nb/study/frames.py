@@ -10,7 +10,7 @@ from scipy import special
 from rleval_nb.errors import listed
 from rleval_nb.records import Finding
 from rleval_nb.run.sb3_logs import UNKNOWN_ENV
-from rleval_nb.study.sources import Found
+from rleval_nb.study.discovery import Found
 from rleval_nb.study.traces import Series, Trace
 
 _LINK_LEVEL = 0.005

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from rleval_nb.study.sources import Found
+from rleval_nb.study.discovery import Found
 
 
 def _parent(found: Found) -> Path | None:

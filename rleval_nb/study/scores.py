@@ -11,8 +11,8 @@ from typing import Literal
 import numpy as np
 
 from rleval_nb.errors import count_of
+from rleval_nb.study.discovery import Found
 from rleval_nb.study.grouping import groups_of
-from rleval_nb.study.sources import Found
 from rleval_nb.study.traces import Series
 
 SHORT = ("refuse", "last", "drop")  # what may become of a short run
