@@ -428,5 +428,16 @@ def test_importing_loads_nothing_and_exports_the_fixed_names():
     code = "import sys; before = set(sys.modules); import rleval_nb; print(*set(sys.modules) - before)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert {name.split(".")[0] for name in loaded} - sys.stdlib_module_names == {"rleval_nb"}
-    names = ["EvaluationError", "Evaluator", "Result", "Run", "Snapshot", "Task", "compare", "load_run", "report"]
+    names = [
+        "EvaluationError",
+        "Evaluator",
+        "Result",
+        "Run",
+        "Snapshot",
+        "Study",
+        "Task",
+        "compare",
+        "load_run",
+        "report",
+    ]
     assert dir(rleval_nb) == names and all(getattr(rleval_nb, name).__name__ == name for name in names)
