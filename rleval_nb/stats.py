@@ -2,18 +2,19 @@
 
 import math
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from scipy import special
 
 Interval = tuple[float, float]
 
-_QUANTILE = 0.975
+QUANTILE = 0.975
 
 
 @lru_cache(maxsize=64)
 def _t_quantile(degrees: float) -> float:
-    return float(special.stdtrit(degrees, _QUANTILE))
+    return float(special.stdtrit(degrees, QUANTILE))
 
 
 def _around(centre: float, standard_error: float, degrees: float) -> Interval:
@@ -55,10 +56,15 @@ def welch_interval(a: np.ndarray, b: np.ndarray) -> Interval | None:
     return _around(difference, math.sqrt(total), degrees)
 
 
+def wilson_ends(rate: np.ndarray | float, count: np.ndarray | float) -> tuple[Any, Any]:
+    """Of one rate or of many, before they are clipped to 0 and 1."""
+    z_squared = float(special.ndtri(QUANTILE)) ** 2
+    centre = (count * rate + z_squared / 2) / (count + z_squared)
+    half_width = np.sqrt(z_squared * (count * rate * (1 - rate) + z_squared / 4)) / (count + z_squared)
+    return centre - half_width, centre + half_width
+
+
 def wilson_interval(flags: np.ndarray) -> Interval:
     """Wilson's interval of the rate of true flags."""
-    count, rate = len(flags), mean(flags)
-    z_squared = float(special.ndtri(_QUANTILE)) ** 2
-    centre = (count * rate + z_squared / 2) / (count + z_squared)
-    half_width = math.sqrt(z_squared * (count * rate * (1 - rate) + z_squared / 4)) / (count + z_squared)
-    return max(0.0, centre - half_width), min(1.0, centre + half_width)
+    low, high = wilson_ends(mean(flags), len(flags))
+    return max(0.0, float(low)), min(1.0, float(high))

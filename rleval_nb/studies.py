@@ -132,7 +132,7 @@ class Study:
 
     def _told(self) -> Analysis:
         """For a call whose answer has no room for the warnings."""
-        for finding in doubts.findings((analysis := self._now()).scores):
+        for finding in (analysis := self._now()).findings:
             if not finding.is_note:
                 warn_caller(str(finding), UserWarning)
         return analysis
@@ -142,8 +142,8 @@ class Study:
 
         ``step`` is that of the result which gives the score. A run without one has NaN in both.
         """
-        scores = self._follower.now().scores
-        for finding in (each for each in doubts.findings(scores) if each.code in _UNSEEN_IN_SCORES):
+        scores = (analysis := self._follower.now()).scores
+        for finding in (each for each in analysis.findings if each.code in _UNSEEN_IN_SCORES):
             warn_caller(str(finding), UserWarning)
         rows = [(e.group, e.task, e.run.label, e.step, e.value, e.is_short) for e in scores.all]
         frame = pd.DataFrame(rows, columns=["group", "task", "run", "step", "score", "short"])
@@ -162,7 +162,7 @@ class Study:
         scores = (analysis := self._told()).scores
         rows = [analysis.aggregate(group, statistic) for group in scores.groups]
         frame = pd.DataFrame(rows, pd.Index(scores.groups, name="group"), ["estimate", "low", "high"], float)
-        is_scaled = scores.is_scaled or statistic == "optimality_gap"
+        is_scaled = scores.is_scaled_for(statistic)
         statement = basis.statement(scores, scores.shared_tasks or scores.tasks, "Scores are" if is_scaled else None)
         caveat = basis.caveat((statistic, analysis.sample(group)) for group in scores.groups)
         frame.attrs["caption"] = f"{statement} {caveat}".strip()

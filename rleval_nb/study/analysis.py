@@ -1,7 +1,7 @@
 """What follows from a study's scores: each group's aggregates, and the comparisons between groups."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
@@ -10,7 +10,8 @@ from typing import Literal
 from rleval_nb import stats
 from rleval_nb.comparison import Comparison
 from rleval_nb.errors import count_of, listed
-from rleval_nb.study import verdicts
+from rleval_nb.records import Finding
+from rleval_nb.study import doubts, verdicts
 from rleval_nb.study.estimates import Estimate
 from rleval_nb.study.samples import Sample, sample_of
 from rleval_nb.study.scores import Scores
@@ -46,6 +47,10 @@ class GroupComparison(Comparison):
         return f"{super().__repr__()[:-1]}, probability={self.probability:.3g}){remark}"
 
 
+def figures_of(sample: Sample | None, statistic: str) -> Figures:
+    return NO_FIGURES if sample is None else sample.estimate(statistic).bands().at()
+
+
 def _interval(figures: Figures) -> stats.Interval | None:
     return None if math.isnan(figures[1]) else figures[1:]
 
@@ -73,7 +78,6 @@ class Analysis:
     def __init__(self, scores: Scores, places: Mapping[str, int]) -> None:
         self.scores, self.places = scores, places  # each group's, in the order in which they were first seen
         self._samples: dict[tuple[str, tuple[str, ...]], Sample | None] = {}
-        self._estimates: dict[tuple[Sample, str], Estimate] = {}
 
     def sample(self, group: str, tasks: Sequence[str] | None = None) -> Sample | None:
         """By default on the tasks that all groups have. None if ``Scores.obstacle`` gives a reason."""
@@ -83,28 +87,25 @@ class Analysis:
             self._samples[key] = sample_of(self.scores, *key, is_scaled)
         return self._samples[key]
 
-    def _estimate(self, sample: Sample, statistic: str) -> Estimate:
-        if (sample, statistic) not in self._estimates:
-            self._estimates[sample, statistic] = sample.estimate(statistic)
-        return self._estimates[sample, statistic]
-
-    def figures(self, sample: Sample | None, statistic: str) -> Figures:
-        return NO_FIGURES if sample is None else self._estimate(sample, statistic).bands().at()
+    @cached_property
+    def findings(self) -> list[Finding]:
+        return doubts.findings(self.scores)
 
     def aggregate(self, group: str, statistic: str) -> Figures:
-        return self.figures(self.sample(group), statistic)
+        return figures_of(self.sample(group), statistic)
 
     def lone_sizes(self, groups: Sequence[str]) -> dict[str, int]:
         """The runs of each group whose figures have no independent tasks to draw on."""
-        designs = {group: own.design for group in groups if (own := self.sample(group, self.tasks_for(*groups)))}
+        designs = {group: own.design for group in groups if (own := self.sample(group, self.scores.tasks_of(groups)))}
         return {group: each.fewest for group, each in designs.items() if len(each.stratum_sizes) == 1}
 
-    def tasks_for(self, *groups: str) -> list[str]:
-        """All that they share, so that a third group changes nothing."""
-        return self.scores.tasks_of(groups)
+    def tasks_in(self, pairs: Iterable[tuple[str, str]]) -> list[str]:
+        """Those on which any of the pairs is compared."""
+        used = {task for pair in pairs for task in self.scores.tasks_of(pair)}
+        return [task for task in self.scores.tasks if task in used]
 
     def _scope(self, a: str, b: str) -> str:
-        scores, tasks = self.scores, self.tasks_for(a, b)
+        scores, tasks = self.scores, self.scores.tasks_of([a, b])
         is_usual = len(tasks) == len(scores.tasks)
         remarks = [] if is_usual else [f"On {listed(tasks)}."]
         if any(scores.lags_on(task, [a, b]) for task in tasks):
@@ -114,13 +115,13 @@ class Analysis:
         return " ".join(remarks)
 
     def _compare(self, a: str, b: str) -> tuple[GroupComparison, Estimate | None]:
-        tasks = self.tasks_for(a, b)
+        tasks = self.scores.tasks_of([a, b])  # all that they share, so that a third group changes nothing
         first, second = self.sample(a, tasks), self.sample(b, tasks)
         if first is None or second is None:
             obstacles = (f"'{g}' {text}" for g in (a, b) if (text := self.scores.obstacle(g, tasks)))
             remark = f"{', and '.join(obstacles)}." if tasks else "They have no task in common."
             return GroupComparison(math.nan, None, False, remark=remark), None
-        difference = self._estimate(first, "mean").minus(self._estimate(second, "mean"))
+        difference = first.estimate("mean").minus(second.estimate("mean"))
         figures, probability = difference.bands().at(), first.improvement(second).at()
         comparison = GroupComparison(
             figures[0],
@@ -144,7 +145,7 @@ class Analysis:
         return _advised(*self._compare(a, b), verdicts.ALPHA)
 
     def _leader_first(self, a: str, b: str) -> tuple[str, str]:
-        first, second = (self.figures(self.sample(group, self.tasks_for(a, b)), "mean")[0] for group in (a, b))
+        first, second = (figures_of(self.sample(group, self.scores.tasks_of([a, b])), "mean")[0] for group in (a, b))
         return (b, a) if second > first else (a, b)
 
     @property
@@ -168,7 +169,9 @@ class Analysis:
         pairs = (
             combinations(groups, 2) if self.has_all_pairs else ((self.leader, g) for g in groups if g != self.leader)
         )
-        found = {pair: self._compare(*pair) for pair in (self._leader_first(*p) for p in pairs if self.tasks_for(*p))}
+        found = {
+            pair: self._compare(*pair) for pair in (self._leader_first(*p) for p in pairs if self.scores.tasks_of(p))
+        }
         tested = {pair: each.p_value for pair, (each, _) in found.items() if not math.isnan(each.p_value)}
         count, p = len(tested) if self.has_all_pairs else math.comb(len(groups), 2), list(tested.values())
         corrected = verdicts.holm(p).tolist() if self.has_all_pairs else [min(1, count * each) for each in p]

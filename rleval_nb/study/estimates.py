@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
+from rleval_nb.stats import QUANTILE, wilson_ends
 from rleval_nb.study.design import Design, sums_by
 
-QUANTILE = 0.975
 _PRIOR_DEGREES = 6  # how far a rate's observed variance is pulled towards that of tasks that are all alike
 
 
@@ -142,13 +142,12 @@ STATISTICS: dict[str, Callable[[np.ndarray, Design], Estimate]] = {
 
 def _rate_bands(rate: Estimate, trials: float) -> Bands:
     """Wilson's interval, which has a width at 0 and 1 too. Tasks that differ count for more than ``trials``."""
-    p, z = rate.value.clip(0, 1), special.ndtri(QUANTILE)
+    p = rate.value.clip(0, 1)
     observed = np.minimum(_ratio(rate.standard_error**2 * trials, p * (1 - p), 1), 1)
     evidence = 4 * p * (1 - p) * (rate.sizes - 1).sum()
     count = trials * (evidence + _PRIOR_DEGREES) / (evidence * observed + _PRIOR_DEGREES)
-    centre = (count * p + z**2 / 2) / (count + z**2)
-    half = z * np.sqrt(count * p * (1 - p) + z**2 / 4) / (count + z**2) if rate.sizes.min() > 1 else np.nan
-    return Bands(p, (centre - half).clip(0, p), (centre + half).clip(p, 1))
+    low, high = wilson_ends(p, count if rate.sizes.min() > 1 else np.nan)
+    return Bands(p, low.clip(0, p), high.clip(p, 1))
 
 
 def _effective_runs(design: Design) -> float:

@@ -8,7 +8,7 @@ import numpy as np
 from rleval_nb.study import estimates
 from rleval_nb.study.design import Design
 from rleval_nb.study.estimates import Bands, Estimate
-from rleval_nb.study.scores import Score, Scores
+from rleval_nb.study.scores import ALWAYS_SCALED, Score, Scores
 
 CURVE_RESAMPLES = 400
 
@@ -18,6 +18,7 @@ class Sample:
 
     def __init__(self, scores: Scores, members: Sequence[Score], is_scaled: bool) -> None:
         self.members, self._scores, self._is_scaled = members, scores, is_scaled
+        self._estimates: dict[str, Estimate] = {}
         self.design = Design([each.task for each in members], [id(each.run) for each in members])
 
     @cached_property
@@ -38,8 +39,10 @@ class Sample:
         return self._scaled(self._returns)
 
     def estimate(self, statistic: str) -> Estimate:
-        """A gap is one to the top of the range, so it is always scaled."""
-        return estimates.STATISTICS[statistic](self._scaled(self._returns, statistic == "optimality_gap"), self.design)
+        if statistic not in self._estimates:
+            values = self._scaled(self._returns, statistic in ALWAYS_SCALED)
+            self._estimates[statistic] = estimates.STATISTICS[statistic](values, self.design)
+        return self._estimates[statistic]
 
     def profile(self, thresholds: np.ndarray | float) -> Bands:
         return estimates.share_above(self.values, self.design, thresholds)

@@ -16,6 +16,7 @@ from rleval_nb.study.grouping import groups_of
 from rleval_nb.study.traces import Series
 
 SHORT = ("refuse", "last", "drop")  # what may become of a short run
+ALWAYS_SCALED = ("optimality_gap",)  # which is a gap to the top of the range
 _LONE_SPACING = 0.05  # of its step, for a single result where no run of the task has a spacing
 _LAG = 0.03  # of the step
 _STOPS = {"target": "at its target", "patience": "by its patience", "user": "by the user"}
@@ -144,10 +145,10 @@ class Scores:
             if series.furthest is not None:
                 self.furthest[task][group] = max(series.furthest, self.furthest[task].get(group, 0))
             spacings[task] += [series.spacing] if series.spacing else []
-        self.spacings = {task: statistics.median(each) for task, each in spacings.items() if each}
+        usual = {task: statistics.median(each) for task, each in spacings.items() if each}
         self.cells: dict[tuple[str, str | None], list[Score]] = {}  # by group and task
         for group, task, run, series in members:
-            spacing = series.spacing or self.spacings.get(task) or _LONE_SPACING * (series.furthest or 0)
+            spacing = series.spacing or usual.get(task) or _LONE_SPACING * (series.furthest or 0)
             goal = (series.furthest or 0) if rules.step == "final" else self.step_of(task)
             self.cells.setdefault((group, task), []).append(Score(group, task, run, series, goal or 0, spacing))
         self.all = [each for g in self.groups for task in (*self.tasks, None) for each in self.cells.get((g, task), ())]
@@ -214,6 +215,14 @@ class Scores:
     @property
     def is_scaled(self) -> bool:
         return len(self.tasks) > 1 or any(each.is_given for each in self.scales.values())
+
+    def is_scaled_for(self, statistic: str) -> bool:
+        return self.is_scaled or statistic in ALWAYS_SCALED
+
+    @cached_property
+    def numbers(self) -> dict[int, int]:
+        """Each run's place in ``runs``, by its ``id``."""
+        return {id(run): number for number, run in enumerate(self.runs)}
 
     @property
     def counts_requests(self) -> bool:

@@ -11,6 +11,7 @@ from rleval_nb.run.sb3_logs import UNKNOWN_ENV
 from rleval_nb.study.analysis import Analysis, Figures
 from rleval_nb.study.estimates import Bands
 from rleval_nb.study.samples import Axis, Course, Sample, courses_of
+from rleval_nb.study.scores import ALWAYS_SCALED
 from rleval_nb.view.figures import GREY, PALETTE, Figure, Trace, band, line, new_figure, plain, translucent
 from rleval_nb.view.study import basis
 
@@ -88,7 +89,7 @@ def _run_lines(analysis: Analysis, task: str, axis: Axis) -> list[Trace]:
     """Short runs too, which shows where they end."""
     scores = analysis.scores
     members = [each for each in scores.all if each.task == task and len(each.series.steps)]
-    traces, numbers = [], {id(run): number for number, run in enumerate(scores.runs)}
+    traces = []
     for each in members if len(members) <= _RUN_LINES and len(scores.all) <= _STUDY_LINES else ():
         if not len(own := np.flatnonzero(each.series.steps <= (each.goal if axis.is_share else axis.end))):
             continue
@@ -98,7 +99,7 @@ def _run_lines(analysis: Analysis, task: str, axis: Axis) -> list[Trace]:
             if axis.is_share
             else each.series.steps[own].tolist()
         )
-        colour, number = colour_of(analysis, each.group), numbers[id(each.run)]
+        colour, number = colour_of(analysis, each.group), scores.numbers[id(each.run)]
         style = {"line": {"color": translucent(colour, 0.45), "width": 0.8}, "marker": {"size": 4, "color": colour}}
         shared = {"legendgroup": str(analysis.places[each.group]), "showlegend": False, "meta": {"run": number}}
         mode = "lines" if len(own) > 1 else "markers"
@@ -124,7 +125,7 @@ class Curves:
         x = _listed(100 * self._axis.points) if is_share else self._axis.points.tolist()
         traces = _lines(analysis, x, curves, "%{y:.5~g} at %{x:,}" + "%" * is_share)
         runs = _run_lines(analysis, tasks[0], self._axis) if y == "return" else []
-        is_scaled = self._is_scaled or statistic == "optimality_gap"
+        is_scaled = self._is_scaled or statistic in ALWAYS_SCALED
         marked = self._axis.marked
         opening = "Up to " if marked is None else "The dotted line is where runs are scored: at "
         is_cut = scores.rules.short == "refuse" and any(e.is_short for e in scores.all if e.task in (*tasks, None))
@@ -232,14 +233,13 @@ def improvement(analysis: Analysis, against: str | None = None) -> Figure:
     """Of all pairs, or of each group over one."""
     scores, rows, uses = analysis.scores, {}, []
     for a, b in analysis.comparisons if against is None else ((g, against) for g in scores.groups if g != against):
-        tasks = analysis.tasks_for(a, b)
+        tasks = scores.tasks_of([a, b])
         if (first := analysis.sample(a, tasks)) and (second := analysis.sample(b, tasks)):
             rows[a, b] = first.improvement(second).at()
             uses += [("improvement", first), ("improvement", second)]
     traces = [_point(analysis, a, row, figures) for row, ((a, _), figures) in enumerate(rows.items())]
     axis, height = _rows([wrapped(a) if against else f"{wrapped(a)}<br>over {wrapped(b)}" for a, b in rows])
-    used = {task for pair in rows for task in analysis.tasks_for(*pair)}
-    tasks = [task for task in scores.tasks if task in used]
+    tasks = analysis.tasks_in(rows)
     caption = [
         basis.statement(scores, tasks or scores.tasks, None),
         "It is the chance that a run of one group beats a run of the other on a task, which no scaling changes.",

@@ -6,7 +6,6 @@ import math
 import re
 from collections.abc import Callable
 
-from rleval_nb.study.samples import sample_of
 from rleval_nb.view.study import basis
 from rleval_nb.view.study.latex import as_latex
 from rleval_nb.view.study.tables import Cell, Table
@@ -35,7 +34,7 @@ def _markdown(text: str) -> str:
 def as_markdown(table: Table) -> str:
     head, *body = _lines(table, _markdown)
     rule = [f":{'-' * (len(head[0]) - 1)}", *(f"{'-' * (len(each) - 1)}:" for each in head[1:])]
-    below = [f"{table.caption} {table.caveat}".strip(), *(f"Warning: {text}" for text in table.warnings)]
+    below = [table.caption, *(f"Warning: {text}" for text in table.warnings)]
     lines = "\n".join(f"| {' | '.join(row)} |" for row in (head, rule, *body))
     return "\n\n".join([lines, *map(_markdown, below)]) + "\n"
 
@@ -50,12 +49,11 @@ def as_csv(table: Table) -> str:
     scores, writer = table.analysis.scores, csv.writer(file := io.StringIO())
     writer.writerow(["group", "task", "statistic", "estimate", "low", "high", "runs", "step", "scaling", "remark"])
     for column in table.columns:
-        tasks, statistic = (scores.shared_tasks, table.statistic) if column.task is None else ([column.task], "mean")
-        is_scaled = column.task is None and (scores.is_scaled or statistic == "optimality_gap")
+        tasks, statistic = scores.shared_tasks if column.task is None else [column.task], column.statistic
+        is_scaled = column.task is None and scores.is_scaled_for(statistic)
         steps = " ".join(dict.fromkeys(basis.step_on(scores, task).replace(",", "") for task in tasks))
         for group, cell in zip(scores.groups, column.cells, strict=True):
-            short = sum(each.is_short for task in (*tasks, None) for each in scores.cells.get((group, task), ()))
-            sample = sample_of(scores, group, tasks, is_scaled)
+            short, sample = cell.short, cell.sample
             remarks = [cell.obstacle and f"It {cell.obstacle}.", basis.caveat([(statistic, sample)])]
             remarks.insert(0, f"Short: {short}, under short={scores.rules.short}." * bool(short and sample))
             figures = ["" if math.isnan(value) else value for value in cell.figures]

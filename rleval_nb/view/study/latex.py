@@ -56,7 +56,7 @@ def _even_parts(count: int, parts: int) -> list[slice]:
 
 def as_latex(table: Table) -> str:
     """An interval stands below its estimate. What overfills a page gets further tables."""
-    (corner, heads, rows), caption = table.grid, _latex(f"{table.caption} {table.caveat}".strip())
+    (corner, heads, rows), caption = table.grid, _latex(table.caption)
     room = _PAGE_POINTS - max((_width(name) for name, _ in rows), default=0)
     widths = [_width(head, [cells[place] for _, cells in rows]) for place, head in enumerate(heads)]
     splits = [_even_parts(len(heads), parts) for parts in range(1, len(heads) + 2)]

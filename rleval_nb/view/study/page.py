@@ -16,7 +16,7 @@ _TEXT_ROWS = 20
 
 
 def findings(analysis: Analysis) -> list[Finding]:
-    found = [*doubts.findings(analysis.scores), doubts.few_runs(analysis.lone_sizes(analysis.scores.groups))]
+    found = [*analysis.findings, doubts.few_runs(analysis.lone_sizes(analysis.scores.groups))]
     return sorted(filter(None, found), key=lambda each: each.is_note)
 
 
@@ -28,8 +28,7 @@ def summary_line(analysis: Analysis) -> str:
 
 def _method(analysis: Analysis) -> str:
     scores = analysis.scores
-    used = {task for pair in analysis.comparisons for task in analysis.tasks_for(*pair)}
-    tasks = [task for task in scores.tasks if task in used]
+    tasks = analysis.tasks_in(analysis.comparisons)
     tested = sum(not math.isnan(each.p_value) for each in analysis.comparisons.values())
     scaled = None if not scores.is_scaled else "Scores are" if scores.shared_tasks else "Over several tasks, scores are"
     text = f"{basis.statement(scores, tasks, scaled)} A verdict is on the difference of the means, by Welch's test"
@@ -84,7 +83,7 @@ def _template(analysis: Analysis, openable: Container[int]) -> Any:
             "basis": basis,
             "findings": findings(analysis),
             "concerns": concerns.concerns(scores),
-            "numbers": {id(run): number for number, run in enumerate(scores.runs)},
+            "numbers": scores.numbers,
             "openable": openable,
             "colours": {group: figures.colour_of(analysis, group) for group in scores.groups},
             "summary_line": summary_line(analysis),
@@ -125,7 +124,7 @@ def as_lines(analysis: Analysis, title: str, most: int | None = _TEXT_ROWS) -> l
     ]
     if analysis.scores.tasks:
         table = tables.table_of(analysis)
-        blocks += [formats.as_text(table), [f"{table.caption} {table.caveat}".strip()]]
+        blocks += [formats.as_text(table), [table.caption]]
     verdicts = []
     for (a, b), each in _ranked(analysis):
         figure = f"The difference is {words.number(each.difference, '+')} (95%: {words.interval_text(each.interval)})."

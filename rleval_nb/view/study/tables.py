@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rleval_nb.run.sb3_logs import UNKNOWN_ENV
-from rleval_nb.study import doubts
-from rleval_nb.study.analysis import Analysis, Figures
-from rleval_nb.study.samples import sample_of
+from rleval_nb.study.analysis import Analysis, Figures, figures_of
+from rleval_nb.study.samples import Sample, sample_of
 from rleval_nb.study.scores import Scores
 from rleval_nb.view.study import basis
 
@@ -18,7 +17,9 @@ _WIDE = 5  # columns of figures that fit a page
 
 class Cell(NamedTuple):
     figures: Figures
+    sample: Sample | None
     runs: str
+    short: int  # scores
     obstacle: str | None  # why it has no figures
     estimate: str
     interval: tuple[str, ...]  # its ends, or nothing
@@ -28,6 +29,7 @@ class Cell(NamedTuple):
 class Column(NamedTuple):
     title: str
     task: str | None  # None for the aggregate
+    statistic: str
     cells: list[Cell]  # one for each group
 
 
@@ -51,10 +53,8 @@ def _texts(column: Sequence[Figures]) -> list[list[str]]:
 @dataclass(frozen=True)
 class Table:
     analysis: Analysis
-    statistic: str
     columns: list[Column]
     caption: str
-    caveat: str
 
     @property
     def grid(self) -> Grid:
@@ -66,21 +66,21 @@ class Table:
 
     @property
     def warnings(self) -> list[str]:
-        return [str(each) for each in doubts.findings(self.analysis.scores) if not each.is_note]
+        return [str(each) for each in self.analysis.findings if not each.is_note]
 
 
-def _column(analysis: Analysis, title: str, task: str | None, figures: list[Figures], shows_runs: bool) -> Column:
-    scores, cells = analysis.scores, []
-    tasks = scores.shared_tasks if task is None else [task]
-    for group, own, texts in zip(scores.groups, figures, _texts(figures), strict=True):
+def _column(
+    scores: Scores, title: str, task: str | None, samples: list[Sample | None], statistic: str, shows_runs: bool
+) -> Column:
+    tasks, cells = scores.shared_tasks if task is None else [task], []
+    figures = [figures_of(each, statistic) for each in samples]
+    for group, sample, own, texts in zip(scores.groups, samples, figures, _texts(figures), strict=True):
         runs = basis.span(len(scores.counted(group, each)) for each in tasks)
-        is_short = any(each.is_short for t in (*tasks, None) for each in scores.cells.get((group, t), ()))
-        estimate, remark = (
-            texts[0] if texts else "short" if is_short else "–",
-            f"n = {runs}" * (shows_runs and bool(texts)),
-        )
-        cells.append(Cell(own, runs, scores.obstacle(group, tasks), estimate, tuple(texts[1:]), remark))
-    return Column(title, task, cells)
+        short = sum(each.is_short for t in (*tasks, None) for each in scores.cells.get((group, t), ()))
+        estimate = texts[0] if texts else "short" if short else "–"
+        remark = f"n = {runs}" * (shows_runs and bool(texts))
+        cells.append(Cell(own, sample, runs, short, scores.obstacle(group, tasks), estimate, tuple(texts[1:]), remark))
+    return Column(title, task, statistic, cells)
 
 
 def _caption(scores: Scores, statistic: str | None) -> str:
@@ -88,7 +88,7 @@ def _caption(scores: Scores, statistic: str | None) -> str:
     parts = ["Mean return over runs, with its 95% t interval, widened on the side of any skew."]
     parts += ["IQM is the interquartile mean."] * (statistic == "iqm")
     text = basis.statement(scores, scores.tasks, None)
-    if statistic and (scores.is_scaled or statistic == "optimality_gap"):
+    if statistic and scores.is_scaled_for(statistic):
         scaling = basis.scaling(scores, scores.shared_tasks)
         text = f"{text.removesuffix('.')}, but for the {basis.IN_SENTENCES[statistic]} they are {scaling}."
     is_short = any(each.is_short for each in scores.all)
@@ -96,7 +96,7 @@ def _caption(scores: Scores, statistic: str | None) -> str:
 
 
 def table_of(analysis: Analysis, statistic: str = "iqm") -> Table:
-    scores, shared, columns, uses = analysis.scores, analysis.scores.shared_tasks, [], []
+    scores, shared, columns = analysis.scores, analysis.scores.shared_tasks, []
     shows_runs = len({len(scores.counted(group, task)) for group, task in scores.cells if task is not None}) > 1
     steps = {task: basis.step_on(scores, task) for task in scores.tasks}
     for task in scores.tasks:
@@ -104,13 +104,10 @@ def table_of(analysis: Analysis, statistic: str = "iqm") -> Table:
             "Return" if scores.tasks == [UNKNOWN_ENV] else task + f", at {steps[task]}" * (len(set(steps.values())) > 1)
         )
         samples = [sample_of(scores, group, [task], is_scaled=False) for group in scores.groups]
-        columns.append(_column(analysis, title, task, [analysis.figures(each, "mean") for each in samples], shows_runs))
-        uses += [("mean", each) for each in samples]
+        columns.append(_column(scores, title, task, samples, "mean", shows_runs))
     if has_aggregate := bool(shared) and (scores.is_scaled or statistic != "mean"):
         scope = f" over {len(shared):,} tasks" if len(shared) > 1 else f" on {shared[0]}" * (len(steps) > 1)
-        figures = [analysis.aggregate(group, statistic) for group in scores.groups]
-        columns.append(_column(analysis, basis.NAMES[statistic] + scope, None, figures, False))
-        uses += [(statistic, analysis.sample(group)) for group in scores.groups]
-    return Table(
-        analysis, statistic, columns, _caption(scores, statistic if has_aggregate else None), basis.caveat(uses)
-    )
+        samples = [analysis.sample(group) for group in scores.groups]
+        columns.append(_column(scores, basis.NAMES[statistic] + scope, None, samples, statistic, False))
+    caveat = basis.caveat((column.statistic, cell.sample) for column in columns for cell in column.cells)
+    return Table(analysis, columns, f"{_caption(scores, statistic if has_aggregate else None)} {caveat}".strip())
