@@ -135,6 +135,7 @@ export function mountDashboard(parent, store, commands, Plotly) {
 
   let frame = null;
   function update() {
+    cancelAnimationFrame(frame);
     frame = null;
     const hasScores = store.rowsOf(null).places.curve.length > 0 || store.status.progress?.returns.length > 0;
     const hasData = hasScores || store.training.size > 0;
@@ -154,13 +155,15 @@ export function mountDashboard(parent, store, commands, Plotly) {
 
   const schedule = () => (frame ??= requestAnimationFrame(update));
   const unwatch = watchTheme(root, schedule);
-  store.listeners.add(schedule);
+  // A choice is drawn at once, because the next click acts on what is drawn and may come before the next frame.
+  const onChange = ({ isChoice }) => (isChoice ? update() : schedule());
+  store.listeners.add(onChange);
   update();
 
   return () => {
     cancelAnimationFrame(frame);
     unwatch();
-    store.listeners.delete(schedule);
+    store.listeners.delete(onChange);
     plots.dispose();
     root.remove();
   };

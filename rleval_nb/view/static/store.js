@@ -114,11 +114,11 @@ export class Store {
 
   choose(changes) {
     Object.assign(this.ui, changes);
-    this.changed();
+    this.changed({ isChoice: true });
   }
 
-  changed() {
-    for (const listener of this.listeners) listener();
+  changed(cause = {}) {
+    for (const listener of this.listeners) listener(cause);
   }
 }
 

@@ -176,6 +176,18 @@ def test_the_cost_names_the_part_that_takes_most_of_the_time(notebook):
     screenshot(book.dashboard(0), "cost-dark")
 
 
+def test_each_click_acts_on_what_the_one_before_chose_even_within_a_frame(notebook):
+    book = notebook(RICH)
+    book.run(0)
+    dashboard = book.dashboard(0)
+    tab(dashboard, "Episodes")
+    expect(column(dashboard, 3)).to_have_text(["4", "6", "8", "10", "12", "4"])
+    click_all = """(root, labels) => labels.forEach(label =>
+        [...root.querySelectorAll("button")].find(each => each.textContent === label).click())"""
+    dashboard.evaluate(click_all, ["‹", "‹", "Return", "Return"])
+    expect(column(dashboard, 3)).to_have_text(["6", "5", "4", "3", "2", "2"])
+
+
 def test_themes_and_widths(notebook):
     book = notebook(RICH)
     book.run(0)
