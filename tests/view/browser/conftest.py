@@ -55,6 +55,8 @@ def new_page(browser):
     def open_page(**options):
         contexts.append(browser.new_context(**{"viewport": {"width": 1280, "height": 1400}, **options}))
         page = contexts[-1].new_page()
+        if delay := int(os.environ.get("RLEVAL_FRAME_DELAY_MS", "0")):
+            page.add_init_script(f"({Path(__file__).with_name('late_frames.js').read_text()})({delay})")
         page.on("pageerror", lambda error: errors.append(error.stack or error.message))
         return page
 
