@@ -62,7 +62,8 @@ def test_every_interaction_during_a_busy_cell(notebook):
     screenshot(dashboard, "overview")
 
     click_at(dashboard, "returns", 2000, 18)
-    expect(dashboard.get_by_role("tabpanel", name="Episodes").locator("h3")).to_contain_text("#2 at training step 2,000")
+    episodes = dashboard.get_by_role("tabpanel", name="Episodes")
+    expect(episodes.locator("h3")).to_contain_text("#2 at training step 2,000")
     expect(column(dashboard, 3)).to_have_text(["6", "9", "12", "15", "18", "6"])
     expect(column(dashboard, 6)).to_have_text(["no", "at the end", "on the way", "on the way", "on the way", "no"])
     button(dashboard, "Return").click(), button(dashboard, "Return").click()
