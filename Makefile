@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 PIP = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench reference
+.PHONY: demo test lint docs bench reference
 
 demo: $(VENV)/.demo
 	$(VENV)/bin/jupyter lab notebooks/quickstart.ipynb $$([ "$$(id -u)" = 0 ] && echo --allow-root)
@@ -16,6 +16,9 @@ lint: $(VENV)/.dev
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
+
+docs: $(VENV)/.dev
+	$(VENV)/bin/mkdocs build --strict
 
 bench: $(VENV)/.dev
 	$(VENV)/bin/python -m benchmarks $(ROW)
@@ -34,4 +37,5 @@ $(VENV)/.demo: pyproject.toml constraints.txt
 $(VENV)/.dev: $(VENV)/.demo
 	$(PIP) --editable '.[dev]'
 	$(VENV)/bin/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/ipykernel6 ipykernel==6.31.0 nest-asyncio==1.6.0
+	.ci/find-axe $(VENV)
 	touch $@
