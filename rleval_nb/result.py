@@ -3,7 +3,6 @@
 import base64
 import copy
 import html
-import io
 import math
 from collections.abc import Callable, Sequence, Set
 from dataclasses import replace
@@ -12,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from rleval_nb import stats
+from rleval_nb import movies, stats
 from rleval_nb.errors import require_extra
 from rleval_nb.findings import topic
 from rleval_nb.records import EPISODE, Evaluation, Normalizer, Recording
@@ -169,7 +168,8 @@ class ReplayResult:
 
     def __init__(self, recording: Recording, mute: Set[str]) -> None:
         self._recording = recording
-        self.video: bytes = recording.video  # WebM
+        self.video: bytes = recording.video
+        self.media_type: str = recording.media_type
         self.rewards: np.ndarray = recording.rewards.copy()
         self.warnings: list[str] = [str(found) for found in [recording.mismatch] if found and found.code not in mute]
 
@@ -177,13 +177,7 @@ class ReplayResult:
     def frames(self) -> np.ndarray:
         """RGB frames, decoded from the video: (frame, height, width, 3). The first shows the reset."""
         require_extra("av", "video", "Decoding a replay")
-        import av
-
-        # PyAV's own converter lives on with its threads, and hangs any process that another thread forks.
-        convert = av.video.reformatter.VideoReformatter().reformat
-        with av.open(io.BytesIO(self.video)) as container:
-            container.streams.video[0].thread_count = 1
-            return np.stack([convert(frame, format="rgb24").to_ndarray() for frame in container.decode(video=0)])
+        return movies.decode(self.video)
 
     def __repr__(self) -> str:
         which = f"episode {self._recording.episode} of result {self._recording.result_id}"
@@ -191,6 +185,6 @@ class ReplayResult:
         return f"Replay of {which}: {len(self.rewards):,} steps, return {self.rewards.sum():.6g}"
 
     def _repr_html_(self) -> str:
-        source = f"data:video/webm;base64,{base64.b64encode(self.video).decode()}"
+        source = f"data:{html.escape(self.media_type)};base64,{base64.b64encode(self.video).decode()}"
         caption = html.escape(". ".join([repr(self), *self.warnings]))
-        return f'<video controls loop muted style="max-width:100%" src="{source}"></video><p>{caption}</p>'
+        return f'<video controls loop muted playsinline style="max-width:100%" src="{source}"></video><p>{caption}</p>'

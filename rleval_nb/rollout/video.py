@@ -1,10 +1,9 @@
 """Renders one episode, and encodes each frame as it comes."""
 
-import io
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
-from fractions import Fraction
+from numbers import Real
 
 import gymnasium as gym
 import numpy as np
@@ -14,12 +13,13 @@ from rleval_nb.envs import accounts, vmas
 from rleval_nb.envs.base import EnvBatch
 from rleval_nb.envs.batch import Batch, Step
 from rleval_nb.errors import EvaluationError, message_of
+from rleval_nb.movies import MEDIA_TYPE, Movie
 from rleval_nb.records import Recording
 from rleval_nb.rollout.episodes import Episode, Observer, headline
 
 MAX_FRAMES = 1_000
-MAX_SIDE = 640
 _DEFAULT_RATE = 30
+_SLOWEST, _FASTEST = 1.0, 240.0  # frames a second. Beyond those, a video seems stuck or is over at once
 
 
 def _simulator_frame(env: object, row: int) -> tuple[np.ndarray | None, float | None]:
@@ -61,9 +61,7 @@ class Camera(Observer):
         self._stride = math.ceil((length + 1) / MAX_FRAMES)
         self._rewards: list[float] = []
         self._rate = float(_DEFAULT_RATE)
-        self._file = io.BytesIO()
-        self._encode: Callable[[np.ndarray], None] | None = None
-        self._close: Callable[[], None] = lambda: None
+        self._movie: Movie | None = None
 
     def _frame(self, batch: Batch) -> np.ndarray:
         try:
@@ -75,30 +73,15 @@ class Camera(Observer):
             ) from error
         if frame is None and (pixels := batch.array("pixels")) is not None:
             frame = pixels[self._row]
-        if frame is None or frame.ndim not in (2, 3):
+        if frame is None or frame.ndim not in (2, 3) or not frame.size:
             raise EvaluationError(
                 "This env cannot render. A replay needs a Gymnasium env with 'rgb_array' among its render modes, "
                 "or an env with a 'pixels' observation."
             )
-        self._rate = (rate or _DEFAULT_RATE) / self._stride
+        if self._movie is None:
+            steps_per_second = float(rate) if isinstance(rate, Real) and float(rate) > 0 else _DEFAULT_RATE
+            self._rate = min(max(steps_per_second / self._stride, _SLOWEST), _FASTEST)
         return _as_rgb(frame)
-
-    def _open(self, frame: np.ndarray) -> Callable[[np.ndarray], None]:
-        import av
-
-        container = self._cleanup.enter_context(av.open(self._file, "w", format="webm"))
-        options = {"deadline": "realtime", "cpu-used": "8", "crf": "30", "b": "0", "g": "30"}
-        stream = container.add_stream("libvpx-vp9", Fraction(self._rate).limit_denominator(1000), options)
-        shrink = min(1, MAX_SIDE / max(frame.shape[:2]))
-        stream.height, stream.width = (max(2, int(side * shrink)) for side in frame.shape[:2])
-        stream.pix_fmt, stream.thread_count = "yuv420p", 1
-
-        def close() -> None:
-            container.mux(stream.encode())
-            container.close()
-
-        self._close = close
-        return lambda image: container.mux(stream.encode(av.VideoFrame.from_ndarray(image, format="rgb24")))
 
     def on_step(self, step: Step, rewards: Sequence[np.ndarray], live: np.ndarray) -> None:
         self._rewards.append(headline(rewards, self._row))
@@ -110,11 +93,10 @@ class Camera(Observer):
         steps = len(self._rewards)
         if steps % self._stride == 0 and steps < MAX_FRAMES * self._stride:
             frame = self._frame(batch)
-            self._encode = self._encode or self._open(frame)
-            self._encode(frame)
+            self._movie = self._movie or Movie(frame.shape[0], frame.shape[1], self._rate, self._cleanup)
+            self._movie.add(frame)
 
     def finish(self, episode: Episode) -> Recording:
-        self._close()
-        video = self._file.getvalue()
+        assert self._movie is not None
         rewards = np.diff([0.0, *self._figures]) if episode.is_recorded else np.array(self._rewards)
-        return Recording(video=video, rewards=rewards, frames_per_second=self._rate, steps_per_frame=self._stride)
+        return Recording(self._movie.finish(), rewards, self._rate, self._stride, media_type=MEDIA_TYPE)

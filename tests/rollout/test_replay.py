@@ -1,8 +1,10 @@
 """Playing an episode again, with frames."""
 
 import importlib.util
+import io
 import itertools
 import os
+import shutil
 import subprocess
 import sys
 from functools import partial
@@ -12,10 +14,12 @@ import pytest
 from torchrl.envs import GymEnv, ParallelEnv, SerialEnv
 
 from rleval_nb import EvaluationError
+from rleval_nb.result import ReplayResult
 from rleval_nb.rollout import video
 from rleval_nb.run.reader import Reader
 from tests.conftest import need, unavailable
 from tests.helpers import Countdown, Native, Painted, gaussian_actor, linear, on_path, transformed
+from tests.synthetic import SAMPLE
 
 
 @pytest.fixture(autouse=True)
@@ -45,6 +49,7 @@ def test_a_replay_is_that_very_episode(evaluator_for, env, exploration):
     assert replay.frames.shape == (5, 32, 48, 3)
     assert replay.frames[:, 16, 24, :2] == pytest.approx(np.array([[40 * step, 140] for step in range(5)]), abs=6)
     assert replay._repr_html_().startswith("<video") and len(evaluator.run.results) == 2
+    assert replay.media_type == "video/mp4" and 'src="data:video/mp4;base64,' in replay._repr_html_()
 
 
 def test_evaluations_render_nothing_and_replays_are_stored(evaluator_for, tmp_path):
@@ -55,7 +60,32 @@ def test_evaluations_render_nothing_and_replays_are_stored(evaluator_for, tmp_pa
     replay = evaluator.replay(result, 1)
     evaluator.evaluate()
     assert Painted.renders == 4
-    assert Reader(tmp_path).history.recordings[result.id, 1].video == replay.video
+    stored = Reader(tmp_path).history.recordings[result.id, 1]
+    assert (stored.video, stored.media_type) == (replay.video, "video/mp4")
+
+
+@pytest.mark.parametrize("sample", ["run_format_1", "run_format_2"])
+def test_a_stored_replay_in_webm_stays_one_when_its_run_goes_on(evaluator_for, tmp_path, sample):
+    folder = shutil.copytree(SAMPLE.with_name(sample), tmp_path / "run")
+    evaluator_for(Countdown, linear(), run_dir=folder).evaluate(step=40)
+    replay = ReplayResult(Reader(folder).history.recordings[2, 1], set())
+    assert replay.video.startswith(b"\x1a\x45\xdf\xa3") and 'src="data:video/webm;base64,' in replay._repr_html_()
+    assert replay.frames[:, 16, 24, 0] == pytest.approx([0, 40, 80, 120], abs=6)
+
+
+@pytest.mark.parametrize(
+    ("declared", "played"),
+    [(1e-9, 1), (12.5, 12.5), (np.float32(125), 125), (1e9, 240), (np.inf, 240), (0, 30), (np.nan, 30), ("fast", 30)],
+)
+def test_any_declared_frame_rate_gives_a_video_that_can_be_watched(evaluator_for, monkeypatch, declared, played):
+    import av
+
+    monkeypatch.setitem(Painted.metadata, "render_fps", declared)
+    evaluator = evaluator_for(Painted, linear(), num_trajectories=1)
+    replay = evaluator.replay(evaluator.evaluate(), 0)
+    with av.open(io.BytesIO(replay.video)) as container:
+        assert [frame.time for frame in container.decode(video=0)] == pytest.approx(np.arange(3) / played)
+    assert replay._recording.frames_per_second == played
 
 
 def test_a_long_episode_skips_frames_to_stay_under_the_cap(evaluator_for, monkeypatch):
