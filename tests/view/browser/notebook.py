@@ -1,28 +1,49 @@
-"""One notebook in one page."""
+"""One notebook in one page, in each front end."""
 
 import os
-import secrets
-import textwrap
+import time
 from pathlib import Path
+from urllib.parse import urlsplit
 
-import nbformat
 from playwright.sync_api import expect
 
 _CURRENT = "window.jupyterapp.shell.currentWidget"
 
 
-class Notebook:
+class _Opened:
     def __init__(self, lab, page, cells, kernel):
-        self.page, name = page, secrets.token_hex(4)
-        self.folder = lab.folder / name
-        self.folder.mkdir()
-        self.path = self.folder / "training.ipynb"
-        document = nbformat.v4.new_notebook(
-            cells=[nbformat.v4.new_code_cell(textwrap.dedent(c).strip()) for c in cells]
-        )
-        document.metadata.kernelspec = {"name": kernel, "display_name": kernel, "language": "python"}
-        nbformat.write(document, self.path)
-        page.goto(f"{lab.url}/lab/workspaces/{name}/tree/{name}/training.ipynb?token={lab.token}")
+        self.page, self.path = page, lab.write_notebook(cells, kernel)
+        self.folder = self.path.parent
+        self._open(lab.url, f"{self.folder.name}/{self.path.name}?token={lab.token}")
+
+    def cell(self, index):
+        return self.page.locator(".jp-Notebook .jp-Cell").nth(index)
+
+    def dashboard(self, index):
+        return self.cell(index).locator(".rl-live")
+
+    def touch(self, name):
+        (self.folder / name).touch()
+
+    def wait_until(self, condition):
+        """For what happens on disk, of which no event tells."""
+        deadline = time.monotonic() + 30
+        while not (found := condition()):
+            assert time.monotonic() < deadline, "it never happened"
+            self.page.wait_for_timeout(50)
+        return found
+
+    def wait_for_file(self, name):
+        self.wait_until((self.folder / name).exists)
+
+
+class Notebook(_Opened):
+    """In JupyterLab."""
+
+    module = "jupyterlab"
+
+    def _open(self, server, address):
+        self.page.goto(f"{server}/lab/workspaces/{self.folder.name}/tree/{address}")
         self._wait_for_kernel()
         self.command("application:toggle-left-area")
 
@@ -67,20 +88,11 @@ class Notebook:
     def printed(self, index):
         return "".join(output.get("text", "") for output in self.outputs(index)).strip()
 
-    def cell(self, index):
-        return self.page.locator(".jp-Notebook .jp-Cell").nth(index)
-
-    def dashboard(self, index):
-        return self.cell(index).locator(".rl-live")
-
     @property
     def is_busy(self):
         return self.page.evaluate(
             f"[...{_CURRENT}.content.model.cells].some(cell => cell.executionState === 'running')"
         )
-
-    def touch(self, name):
-        (self.folder / name).touch()
 
     def save(self):
         self.page.evaluate(f"{_CURRENT}.context.save()")
@@ -88,6 +100,26 @@ class Notebook:
     def reload(self):
         self.save()
         self.page.reload()
+
+
+class Notebook7(Notebook):
+    module = "notebook"
+
+    def _open(self, server, address):
+        self.page.goto(f"{server}/notebooks/{address}")
+        self._wait_for_kernel()
+
+
+class Voila(_Opened):
+    """It runs every cell before it shows any. The page's colour scheme picks its theme."""
+
+    module = "voila"
+
+    def _open(self, server, address):
+        self.hosts = set()  # that the page has asked for anything
+        self.page.on("request", lambda request: self.hosts.add(urlsplit(request.url.removeprefix("blob:")).hostname))
+        is_dark = self.page.evaluate("matchMedia('(prefers-color-scheme: dark)').matches")
+        self.page.goto(f"{server}/voila/render/{address}&theme={'dark' if is_dark else 'light'}", timeout=90_000)
 
 
 def button(scope, name):
