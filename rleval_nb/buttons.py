@@ -12,7 +12,7 @@ from torch import nn
 from rleval_nb.engine.engine import Engine, Refused
 from rleval_nb.engine.requests import CONFIRMATION_EPISODES, Confirm, Replay, Score, Tasks
 from rleval_nb.engine.stopping import Stopper
-from rleval_nb.records import Evaluation, Recording
+from rleval_nb.records import Evaluation, Finding, Recording
 from rleval_nb.snapshot.capture import Given, Sources
 from rleval_nb.snapshot.safe_points import SafePoints
 from rleval_nb.view import kernel
@@ -33,6 +33,7 @@ class Buttons:
         self.clicks: deque[float] = deque()
         self.is_attached = False
         self.cancels = 0
+        self.rebound: Finding | None = None  # if a click would score a policy that the notebook has replaced
         self._subject: Given | Score = Given()
         self._serving = threading.Lock()
         after_step = WeakMethod(self._after_optimiser_step)
@@ -43,7 +44,8 @@ class Buttons:
         """Starts to watch cells and optimisers. Call it on the kernel's main thread."""
         if not self.is_attached:
             self.is_attached = True
-            self._kernel = kernel.current() and kernel.Connection(self._safe_points.stop, WeakMethod(self._new_cell))
+            around_cells: list[kernel.Callback] = [WeakMethod(self._new_cell), WeakMethod(self._check_variables)]
+            self._kernel = kernel.current() and kernel.Connection(self._safe_points.stop, *around_cells)
             if self._kernel is not None and self.kernel_hook:
                 self._safe_points.start()
                 self._new_cell()
@@ -64,6 +66,13 @@ class Buttons:
             with self._journal.reporting("Watching the policy for clicks"):
                 self._safe_points.new_cell(self._live_module())
 
+    def _check_variables(self) -> None:
+        with self._journal.reporting("Looking at the notebook's variables"):
+            found = self._sources.rebound(self._subject) if isinstance(self._subject, Given) else None
+            if found != self.rebound:
+                self.rebound = found
+                self._engine.publish_status()
+
     def _after_optimiser_step(self) -> None:
         if self.clicks and threading.current_thread() is threading.main_thread():
             self.serve_clicks()
@@ -71,11 +80,14 @@ class Buttons:
     def follow(self, subject: Given | Score) -> None:
         """Makes a click evaluate what a trigger_eval or a tick just did. Call it on the training thread."""
         self._subject = subject
+        if self.rebound is not None:
+            self._check_variables()
         if self.is_attached:
             self._safe_points.follow(self._live_module())
 
     def _capture(self) -> Score:
         subject = self._subject
+        self._check_variables()
         return Score.of(self._sources, subject, None, self._tasks) if isinstance(subject, Given) else subject
 
     def _submit_click(self, request: Score) -> None:
@@ -124,8 +136,9 @@ class Buttons:
 
     def cancel(self) -> None:
         self.cancels += 1
+        clicks = len(self.clicks)
         self.clicks.clear()
-        self._engine.cancel()
+        self._engine.cancel_with(clicks)
 
     def confirm(self) -> None:
         with suppress(Refused):

@@ -9,7 +9,7 @@ CODES = frozenset(
     background-error bad-feature-names bad-metric callback-failed check-failed dropped evaluation-failed few-runs
     hanging ignored-argument metrics-failed missing-snapshots off-curve played-again python-warning queue-full
     replay-mismatch run-replaced settings-differ shared-step
-    state-dict-settings store-failed store-rewritten stored-warning
+    stale-policy state-dict-settings store-failed store-rewritten stored-warning
     stuck-thread summarised-statistics task-failed unconfirmable-target unread-training unrestored-statistics
     unstored-snapshot unstored-state
     early-step missing-range repeated-run runs-left-out short-runs unread-log unread-successes unshared-tasks

@@ -142,7 +142,7 @@ class Wiring:
                     pass
                 self._warn()
                 advance()
-        self._presenter.refresh_fallback()
+        self._presenter.refresh_summary()
         return results
 
     def _score_file(self, read: Callable[[], Score], cancels: int) -> Evaluation:
@@ -182,7 +182,7 @@ class Wiring:
         self._buttons.serve_clicks()
         self._engine.wait_until(lambda: not self._engine.pending, timeout, self._meanwhile)
         self._journal.gather()
-        self._presenter.refresh_fallback()
+        self._presenter.refresh_summary()
 
     def _end(self, reason: str, timeout: float | None, waits: bool = True, restores: bool = True) -> None:
         had_dashboard = self._presenter.is_displayed

@@ -19,7 +19,8 @@ class Page:
             if "content" in data:
                 self.replies[data["content"]["reply"]] = data["content"]
             elif update := data.get("state", {}).get("_update"):
-                self._state |= json.loads(update)
+                news = json.loads(update)
+                self._state |= {**news, "run": self._state["run"] | news.get("run", {})}
             self._changed.notify_all()
 
     def send(self, command, **arguments):

@@ -20,7 +20,7 @@ from rleval_nb.engine.python_warnings import warnings_as_notes
 from rleval_nb.engine.requests import Replay, Request, Score, T, Trouble
 from rleval_nb.engine.scoring import Scorer
 from rleval_nb.engine.serving import Server
-from rleval_nb.errors import EvaluationError
+from rleval_nb.errors import EvaluationError, count_of
 from rleval_nb.records import Evaluation, Finding, Status
 from rleval_nb.run.writer import Writer
 from rleval_nb.workers.backends import Worker
@@ -99,6 +99,7 @@ class Engine:
         self._threads: list[threading.Thread] = []
         self._serving: set[threading.Thread] = set()
         self._resting = False
+        self._cancelled: str | None = None
 
     def _settle(self, has_changed: bool = False) -> None:
         """Does all that follows from the backlog. Each call begins with it, to mend what an interrupt cut short."""
@@ -111,7 +112,7 @@ class Engine:
             if has_changed:
                 for waiter in self._waiters.copy():
                     waiter.put(None)
-                self._publish_status()
+                self.publish_status()
 
     @property
     def pending(self) -> bool:
@@ -143,7 +144,7 @@ class Engine:
 
     def _miss(self, how: str) -> None:
         self.journal.count_missed(how)
-        self._publish_status()
+        self.publish_status()
 
     def admit(self, origin: Origin) -> None:
         """Applies the busy policy, or raises Refused. Ask before copying weights, so that a replaced copy goes."""
@@ -184,7 +185,8 @@ class Engine:
                 raise WasCancelled
             return future.result()
         finally:
-            future.cancel()
+            if not future.done() and future.cancel():
+                self._note_cancelled([request.name])
             del future  # or its error would be in a cycle with this frame, and keep the weights
 
     def wait_until(self, ready: Callable[[], bool], timeout: float | None, meanwhile: Callable[[], object]) -> None:
@@ -217,15 +219,30 @@ class Engine:
         """Gives the steps of the evaluations that will have no result."""
         with self._changed:
             self._settle()
-            steps = []
+            steps, names = [], []
             for ticket in reversed(self._backlog.tickets):
                 request, future = ticket.request, ticket.future
                 if future.cancel():
+                    names += [request.name] if request is not None else []
                     is_missed = not isinstance(request, Replay) and ticket.origin != "target"
                     steps += [request.step] if request is not None and is_missed else []
                 elif ticket.hang is not None and not future.done():  # in a callback, or on the disk
                     future.set_exception(WasCancelled())
+            if names:
+                self._note_cancelled(names[::-1])
             return tuple(reversed(steps))
+
+    def _note_cancelled(self, names: list[str]) -> None:
+        first, *waiting = names
+        self._cancelled = first + f" and {count_of(len(waiting), 'waiting request')}" * bool(waiting)
+        self.publish_status()
+
+    def cancel_with(self, clicks: int) -> None:
+        """As ``cancel``. So many clicks were given up before they became requests."""
+        with self._changed:
+            if clicks and not self.pending:
+                self._note_cancelled(["the evaluation that was waiting for the cell"] * clicks)
+            self.cancel()
 
     def rest(self) -> None:
         """Lets the thread end as soon as it has nothing to do."""
@@ -252,7 +269,7 @@ class Engine:
                 thread.join(None if deadline is None else max(0, deadline - time.monotonic()))
         return not any(thread.is_alive() for thread in others)
 
-    def _publish_status(self) -> None:
+    def publish_status(self) -> None:
         with self._changed:
             status, ticket = Status(), self._backlog.running
             if ticket is not None and (request := ticket.request) is not None:
@@ -268,7 +285,7 @@ class Engine:
                     task_of=(index, len(request.tasks)),
                     checkpoint_of=request.checkpoint and request.checkpoint.place,
                 )
-            self.journal.publish(status)
+            self.journal.publish(replace(status, cancelled=self._cancelled))
 
     def _look(self, shift: _Shift, still_seconds: float) -> bool:
         """The watchdog's turn. False once the shift's thread may take no more requests."""
@@ -327,7 +344,7 @@ class Engine:
 
     def _work(self) -> None:
         shift = _Shift(threading.current_thread(), worker := self._make_worker())
-        server = Server(worker, self.journal, self._scorer, self._changed, self.unread, self._publish_status)
+        server = Server(worker, self.journal, self._scorer, self._changed, self.unread, self.publish_status)
         with suppress(Exception), warnings_as_notes():  # the first job tries again, and fails with the cause
             worker.start()
 
@@ -351,7 +368,9 @@ class Engine:
                 worker.close()
 
 
-def _settle_if_alive(reference: "weakref.ref[Engine]", _future: Future[Any]) -> None:
+def _settle_if_alive(reference: "weakref.ref[Engine]", future: Future[Any]) -> None:
     """Follows each future, so that cancelling one takes its request out of the backlog."""
     if (engine := reference()) is not None:
+        if not future.cancelled():
+            engine._cancelled = None
         engine._settle()

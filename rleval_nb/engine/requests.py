@@ -75,6 +75,12 @@ class Request(Generic[T]):
     tasks: Tasks
     checkpoint: Checkpoint | None = None
 
+    @property
+    def name(self) -> str:
+        if self.checkpoint:
+            return f"the {self.noun} of checkpoint '{self.checkpoint.name}'"
+        return f"the {self.noun}" + f" at step {self.step:,}" * (not self.counted)
+
     def naming(self, task: str | None) -> str:
         """The start of a failure's message."""
         names = [f"checkpoint '{self.checkpoint.name}'"] if self.checkpoint else []

@@ -48,6 +48,8 @@ class History:
         self.by_id: dict[int, Evaluation] = {}
         self.curve = Curve()
         self.failures: list[Failure] = []
+        self.standing_failure: Failure | None = None  # the last, until a later evaluation has worked
+        self.has_partial_result = False  # whether that one cost only a later task its number
         self.dropped: list[records.Dropped] = []
         self.missed: Counter[str] = Counter()  # a writer counts here at once, and stores the totals later
         self.openings: list[Opening] = []
@@ -102,9 +104,11 @@ class History:
                 else:
                     self.confirmations[event.confirms] = event
                 self._extend_spans(event)
+                self._outlast_failure(event)
                 self.evaluations.append(event)
             case Failure():
                 self.failures.append(event)
+                self.standing_failure, self.has_partial_result = event, False
             case Opening():
                 self._rank_by(event.best_by)
                 self.openings.append(event)
@@ -139,6 +143,13 @@ class History:
                 self.stop = event
         self.events.append(event)
         return event
+
+    def _outlast_failure(self, evaluation: Evaluation) -> None:
+        """A later task's failure is stored just ahead of the result that lacks that task."""
+        if (failure := self.standing_failure) is not None:
+            is_its_own = not self.has_partial_result and failure.step == evaluation.step and evaluation.task is not None
+            self.has_partial_result = is_its_own and evaluation.on_task(failure.task) is None
+            self.standing_failure = failure if self.has_partial_result else None
 
     def _extend_spans(self, evaluation: Evaluation) -> None:
         step = evaluation.step

@@ -22,6 +22,7 @@ from rleval_nb.snapshot.entries import Entry, LastEntries, capture_entry, with_e
 from rleval_nb.snapshot.rewinds import Rewinds
 from rleval_nb.snapshot.snapshot import Snapshot
 from rleval_nb.snapshot.training import Training
+from rleval_nb.snapshot.variables import Variables
 
 WeightsLike: TypeAlias = object  # a policy, a TensorDict, a state dict or a Snapshot
 _WEIGHT_TYPES = (nn.Module, TensorDictBase, Mapping, Snapshot, *stacks.ENV_TYPES)
@@ -67,6 +68,7 @@ class Sources:
     def __init__(self, policy: object, train_env: object) -> None:
         self._code = uncompiled(policy)
         self.policy = self._code if agents.has_state(policy) else None
+        self._variables = Variables(policy.state if isinstance(policy, Acting) else policy)
         self._from_factory, self._train_env = policy is None, train_env
         self._training: Training | None = None
         self._training_for(None)
@@ -146,6 +148,10 @@ class Sources:
         """The module that capturing ``given`` would read."""
         return source if isinstance(source := self._live(given), nn.Module) else None
 
+    def rebound(self, given: Given) -> Finding | None:
+        """Says so if ``given`` stands for a policy that the notebook has replaced."""
+        return self._variables.rebound() if given.policy is None else None
+
     def needs_training_thread(self, given: Given) -> bool:
         """Whether no other thread can capture ``given`` whole. Only a module's updates can be watched."""
         if not isinstance(self._live(given), nn.Module | None):
@@ -186,6 +192,7 @@ class Sources:
         if isinstance(given.policy, Snapshot):
             return Snapshot(with_entries(self._contents_of(given.policy), others), step)
         label, weights, findings = self._policy_weights(given.policy)
+        findings += filter(None, [self.rebound(given)])
         contents, live = Contents(weights, sources={"weights": label}), self._live(given)
         if (training := self._training_for(live)) is not None:
             contents = training.added_to(contents)

@@ -8,7 +8,9 @@ from importlib import resources
 import jinja2
 
 from rleval_nb import stats
+from rleval_nb.records import Finding
 from rleval_nb.view import summary, words
+from rleval_nb.view.explanations import explanations
 from rleval_nb.view.task_table import task_table
 
 _IMPORT = re.compile(r'^import \{[^}]*\} from "\./([\w.]+)";\n', re.MULTILINE)
@@ -16,6 +18,10 @@ _IMPORT = re.compile(r'^import \{[^}]*\} from "\./([\w.]+)";\n', re.MULTILINE)
 
 def static(name: str) -> str:
     return (resources.files("rleval_nb.view") / "static" / name).read_text(encoding="utf-8")
+
+
+def style(*extras: str) -> str:
+    return "".join(map(static, ("theme.css", "header.css", "style.css", *extras)))
 
 
 @cache
@@ -42,6 +48,9 @@ def gzipped_plotly() -> bytes:
 @cache
 def template(name: str) -> jinja2.Template:
     loader = jinja2.PackageLoader("rleval_nb.view")
-    return jinja2.Environment(
+    environment = jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    ).get_template(name, globals={"summary": summary, "stats": stats, "words": words, "task_table": task_table})
+    )
+    environment.globals.update(summary=summary, stats=stats, words=words, task_table=task_table)
+    environment.globals.update(explanations=explanations, parse_finding=Finding.parse)
+    return environment.get_template(name)

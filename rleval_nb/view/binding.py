@@ -128,8 +128,7 @@ def plotly_figure(history: History, name: str, task: str | None = None) -> go.Fi
     evaluations, final = history.scored, history.curve.final
     catalogue, scene, shown = Catalogue(), Scene.of(history), None if final and final.task == task else task
     catalogue.notice(evaluations)
-    figures = catalogue.figures(scene)
-    del figures["replay"]
+    figures = {key: each for key, each in catalogue.figures(scene).items() if each["section"] != "replay"}
     # A name may be cut short, as in "drift" or a metric's own name. The first that fits is meant.
     whole = [key for key in (name, f"metric: {name}", f"training: {name}") if key in figures]
     fitting = whole or [key for key in figures if key.startswith((f"{name}:", f"{name} ("))]

@@ -60,6 +60,21 @@ def _training_figures(scene: Scene) -> dict[str, Figure]:
     return {f"training: {name}": figure(name, training_traces(name, name, PINK)) for name in names}
 
 
+def _replay_figures() -> dict[str, Figure]:
+    """Their row is a list of replays."""
+
+    def of(name: str, colour: str, index: int, field: str) -> Trace:
+        return line(name, colour, mode="lines", x0=1, bind={"kind": "fields", "fields": {"y": [index, field]}})
+
+    figure = partial(new_figure, section="replay", x="step of the episode")
+    pair = {field: [of("first", ORANGE, 0, field), of("second", BLUE, 1, field)] for field in ("rewards", "totals")}
+    return {
+        "replay": figure("Reward at each step", [of("reward", BLUE, 0, "rewards")]),
+        "both rewards": figure("Reward at each step", pair["rewards"]),
+        "both returns": figure("Return so far", pair["totals"]),
+    }
+
+
 def _target(scene: Scene, tasks: Iterable[str | None]) -> tuple[str, Figure]:
     """The name of the figure that shows ``best_by``, and the line to draw there for one task."""
     task = next((each for each in tasks if each and scene.best_by.startswith(f"{each}/")), None)
@@ -166,6 +181,4 @@ class Catalogue:
         bars |= {"marker": {"color": BLUE}, "hovertemplate": "%{x}: %{y}<extra></extra>"}
         layout = {"yaxis": {"title": {"text": "episodes"}}, "bargap": 0.06}
         found["distribution"] = new_figure("Distribution of returns", [bars], section="episodes", x="return", **layout)
-        rewards = line("reward", BLUE, mode="lines", x0=1, bind={"kind": "fields", "fields": {"y": ["rewards"]}})
-        found["replay"] = new_figure("Reward at each step", [rewards], section="replay", x="step of the episode")
-        return found
+        return found | _replay_figures()

@@ -14,13 +14,15 @@ from typing import Any, Protocol
 import traitlets
 
 from rleval_nb.errors import EvaluationError, StoreError, message_of, traceback_of
-from rleval_nb.records import Baseline, Evaluation, Event, Recording, address_of
+from rleval_nb.records import Baseline, Evaluation, Event, Finding, Notice, Recording, address_of
 from rleval_nb.run.journal import Journal
 from rleval_nb.throttle import Throttle
-from rleval_nb.view import assets, summary
+from rleval_nb.view import assets, static_summary, summary
+from rleval_nb.view.explanations import explanations
 from rleval_nb.view.feed import Feed, replay_entry
 from rleval_nb.view.report import render
 from rleval_nb.view.rows import Row
+from rleval_nb.view.saved import Bundle
 from rleval_nb.view.widgets import LiveWidget
 
 _UPDATE_SECONDS = 0.1  # Jupyter drops output that comes too fast
@@ -35,6 +37,7 @@ class Commands(Protocol):
 
     kernel_hook: bool
     clicks: deque[float]  # when each arrived, of those that still wait for a snapshot
+    rebound: Finding | None
 
     def attach(self) -> None: ...
     def detach(self) -> None: ...
@@ -58,14 +61,15 @@ class Dashboard(LiveWidget):
     """Shows a run live. It has the evaluation buttons for as long as its evaluator exists."""
 
     _esm = assets.script("widget.js")
-    _css = assets.static("style.css")
+    _css = assets.style()
+    _explanations = traitlets.Dict().tag(sync=True)
     _history = traitlets.Unicode().tag(sync=True)  # filled in by get_state
     _update = traitlets.Unicode().tag(sync=True)
 
     def __init__(self, journal: Journal, commands: Callable[[], Commands | None], show: Callable[[], None]) -> None:
         self._journal, self._commands = journal, commands
         self._show = weakref.WeakMethod(show)
-        self._feed = Feed(journal.history)
+        self._feed = Feed(journal.history, self._notices)
         self._lock = threading.RLock()
         self._number = 0
         self._status: dict[str, object] = {}
@@ -74,8 +78,7 @@ class Dashboard(LiveWidget):
         self._throttle = Throttle(self._work, pause, "rleval-dashboard")
         self._next_refresh = 0.0
         self.is_shown = False  # whether a page has drawn it
-        self.pages = 0  # how often a page has asked for the whole state
-        super().__init__(hears_early=(live := commands()) is None or live.kernel_hook)
+        super().__init__(hears_early=(live := commands()) is None or live.kernel_hook, _explanations=explanations())
         journal.subscribe(self._on_event, "The dashboard")
         self._throttle.wake()
 
@@ -86,14 +89,25 @@ class Dashboard(LiveWidget):
         state: dict[str, Any] = super().get_state(key, drop_defaults)
         if key is None:  # a new or reloaded page, which needs the whole history
             with self._lock:
-                whole = self._feed.so_far() if self.pages else self._feed.everything()
-                self.pages += 1
+                whole = self._feed.so_far() if self.pages > 1 else self._feed.everything()
                 state["_history"] = _as_json({**whole, "number": self._number, "status": self._current_status()})
         return state
 
     def _ipython_display_(self) -> None:
         if show := self._show():
             show()
+
+    def _saved_version(self) -> object:
+        return len(self._journal.history.events)
+
+    def _saved_bundle(self) -> Bundle:
+        caption = "This is the saved summary. Run its cell again for the live dashboard."
+        return static_summary.bundle(self._journal.history, caption)
+
+    def _notices(self) -> list[Notice]:
+        rebound = commands.rebound if (commands := self._commands()) else None
+        own = [Notice(rebound)] if rebound and rebound.code not in self._journal.mute else []
+        return own + self._journal.notices
 
     def _current_status(self) -> dict[str, object]:
         commands, journal, now = self._commands(), self._journal, self._journal.status
@@ -106,7 +120,9 @@ class Dashboard(LiveWidget):
             "queued": now.waiting,
             "missed": summary.missed(journal.history),
             "clickWaits": oldest_click is not None and time.monotonic() - oldest_click > _WAITING_SECONDS,
-            "notices": [{"message": str(each.finding), "traceback": each.traceback} for each in journal.notices],
+            "notices": [{"message": str(each.finding), "traceback": each.traceback} for each in self._notices()],
+            "cancelled": now.cancelled,
+            "folder": journal.folder and str(journal.folder),
             "received": list(self._seen)[-8:],
         }
         if now.total and commands is not None:
@@ -153,6 +169,10 @@ class Dashboard(LiveWidget):
         elif name == "export":
             page = gzip.compress(render(self._journal).encode(), 1)
             self.send({"reply": command["id"], "kind": "report"}, buffers=[page])
+        elif name == "detail":
+            with self._lock:
+                rows = self._feed.detail(*map(float, command["steps"]))
+                self.send({"reply": command["id"], "kind": "detail", "rows": rows})
         elif name == "baseline":
             self._journal.add(Baseline(None if command["result"] is None else history.by_id[command["result"]].id))
         elif name == "confirm" and commands is not None:
@@ -197,13 +217,17 @@ class Dashboard(LiveWidget):
             if self._journal.is_reader and time.monotonic() >= self._next_refresh:
                 self._next_refresh = time.monotonic() + _FOLLOW_SECONDS
                 self._journal.refresh()
+        is_unsaved = False
         with self._journal.reporting("Updating the dashboard"):
+            is_unsaved = self.saved.refresh()  # first, so that what can be seen can also be saved
             self._send_update()
-        return self._journal.is_reader or self._feed.is_behind or bool(self._chores or (commands and commands.clicks))
+        is_asked = bool(self._chores or (commands and commands.clicks))
+        return self._journal.is_reader or self._feed.is_behind or is_unsaved or is_asked
 
     def settle(self) -> None:
         """Sends what is due, and leaves no thread behind."""
         self._throttle.drain()
+        self.saved.refresh(at_once=True)
         for _ in range(_LAST_UPDATES):
             if self._feed.is_behind:
                 self._send_update()

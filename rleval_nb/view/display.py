@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
 from rleval_nb.run.journal import Journal
 from rleval_nb.study.follower import Follower
@@ -25,14 +26,19 @@ _presenting: set[_Outputs] = set()
 _for_runs: weakref.WeakValueDictionary[int, Presenter] = weakref.WeakValueDictionary()
 
 
+class _Output(NamedTuple):
+    handle: DisplayHandle
+    remove_summary: Callable[[], None]
+    cell: tuple[str, str] | None
+
+
 class _Outputs:
     """One widget, and every output that shows it."""
 
-    _live_caption: str
     _closed_caption: str
 
     def __init__(self) -> None:
-        self._outputs: list[tuple[DisplayHandle, tuple[str, str] | None]] = []  # display handle and cell
+        self._outputs: list[_Output] = []
 
     def dashboard(self) -> LiveWidget:
         raise NotImplementedError
@@ -46,27 +52,30 @@ class _Outputs:
     def _static_bundle(self, caption: str) -> dict[str, object]:
         raise NotImplementedError
 
-    def _live_bundle(self) -> dict[str, object]:
-        view = {"version_major": 2, "version_minor": 0, "model_id": self.dashboard().model_id}
-        return {**self._static_bundle(self._live_caption), _WIDGET_VIEW: view}
-
     def display(self) -> None:
         if kernel.current() is None:
             print(self._text())
             return
         from IPython.display import display
 
+        from rleval_nb.view.saved import NOTHING
+
         cell = kernel.cell_identity()
         for presenter in list(_presenting):
             if cell is not None:
                 presenter._drop_outputs(cell, keep_widget=presenter is self)
-        self._outputs.append((display(self._live_bundle(), raw=True, display_id=True), cell))
+        widget = self.dashboard()
+        view = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
+        handle = display({**NOTHING, _WIDGET_VIEW: view}, raw=True, display_id=True)
+        self._outputs.append(_Output(handle, partial(widget.saved.remove, widget.saved.display()), cell))
         _presenting.add(self)
 
     def _drop_outputs(self, running: tuple[str, str], keep_widget: bool) -> None:
-        remaining = [(h, cell) for h, cell in self._outputs if not cell or cell[0] != running[0] or cell == running]
-        if remaining or keep_widget:
-            self._outputs = remaining
+        cleared = [each for each in self._outputs if each.cell and each.cell[0] == running[0] and each.cell != running]
+        if len(cleared) < len(self._outputs) or keep_widget:
+            for each in cleared:
+                self._outputs.remove(each)
+                each.remove_summary()
         else:
             self._replace_outputs()
             self._close_widget()
@@ -74,21 +83,20 @@ class _Outputs:
     def _replace_outputs(self) -> None:
         outputs, self._outputs = self._outputs, []
         _presenting.discard(self)
-        for handle, _ in outputs:
-            handle.update(self._static_bundle(self._closed_caption), raw=True)
+        for each in outputs:
+            each.handle.update(self._static_bundle(self._closed_caption), raw=True)
+            each.remove_summary()
 
 
 class Presenter(_Outputs):
     """Of a run's dashboard."""
 
-    _live_caption = "A summary from when the live dashboard was last saved."
     _closed_caption = "Display the evaluator again for the live dashboard."
 
     def __init__(self, journal: Journal, commands: Callable[[], Commands | None]) -> None:
         super().__init__()
         self._journal, self._commands = journal, commands
         self._widget: Dashboard | None = None
-        self._fallback_events = 0
 
     @property
     def is_displayed(self) -> bool:
@@ -108,7 +116,6 @@ class Presenter(_Outputs):
         return summary.as_text(self._journal.history)
 
     def _static_bundle(self, caption: str) -> dict[str, object]:
-        self._fallback_events = len(self._journal.history.events)
         return static_summary.bundle(self._journal.history, caption)
 
     def display_once(self) -> None:
@@ -116,11 +123,10 @@ class Presenter(_Outputs):
         if kernel.current() is not None and not self.is_displayed:
             self.display()
 
-    def refresh_fallback(self) -> None:
-        if self._outputs and self._fallback_events != len(self._journal.history.events):
-            bundle = self._live_bundle()
-            for handle, _ in self._outputs:
-                handle.update(bundle, raw=True)
+    def refresh_summary(self) -> None:
+        """At once, since a notebook that is being executed may end with this cell."""
+        if self._widget is not None:
+            self._widget.saved.refresh(at_once=True)
 
     def _close_widget(self) -> None:
         if self._widget is not None:
@@ -143,7 +149,6 @@ class Presenter(_Outputs):
 
 
 class StudyPresenter(_Outputs):
-    _live_caption = "As it was when its cell was run."
     _closed_caption = "Display the study again for the live view."
 
     def __init__(self, follower: Follower) -> None:

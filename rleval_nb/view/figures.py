@@ -75,7 +75,7 @@ def estimate(path: str | tuple[str, str], name: str, colour: str, dots: str | No
     traces, has_room = [], path == "return"  # a small plot's legend lists its curve alone
     for rows, shade, label in (("earlier", GREY, "earlier attempts"), ("curve", colour, name)):
         listed = {"showlegend": rows == "curve"}
-        traces.append(band(shade, **listed, **bound_to("band", *field, rows=rows)))
+        traces.append(band(shade, showlegend=has_room and rows == "curve", **bound_to("band", *field, rows=rows)))
         if dots is not None:
             marker = {"size": 4, "color": translucent(shade, 0.55)}
             traces.append(markers("episode", marker, **listed, **bound_to("dots", dots, rows=rows)))
@@ -87,7 +87,7 @@ def estimate(path: str | tuple[str, str], name: str, colour: str, dots: str | No
     traces.append(markers("off the curve", diamond, showlegend=has_room, **aside))
     if dots is not None:
         ring = {"size": 6, "color": ORANGE, "symbol": "circle-open"}
-        traces.append(markers("running", ring, **bound_to("live", dots)))
+        traces.append(markers("running", ring, showlegend=False, **bound_to("live", dots)))
     return traces
 
 

@@ -92,14 +92,19 @@ def stop_listening(comm_id: str) -> None:
 class Connection:
     """Ties one evaluator to the kernel's cells, without keeping it alive."""
 
-    def __init__(self, on_close: Callable[[], None], on_new_cell: Callback) -> None:
+    def __init__(self, on_close: Callable[[], None], on_new_cell: Callback, on_cell_end: Callback) -> None:
         self._shell, self._kernel = _shell(), current()
-        self._on_close, self._on_new_cell = on_close, on_new_cell
+        self._on_close, self._on_new_cell, self._on_cell_end = on_close, on_new_cell, on_cell_end
         self._is_open = True
         self._has_queue = hasattr(self._kernel, "msg_queue") and not getattr(self._kernel, "shell_channel_thread", None)
         self._next_peek = 0.0
         self._peeked = -1
         self._shell.events.register("pre_run_cell", self._before_cell)
+        self._shell.events.register("post_run_cell", self._after_cell)
+
+    def _after_cell(self, _result: object = None) -> None:
+        if self._is_open and (callback := self._on_cell_end()):
+            callback()
 
     def _before_cell(self, _info: object = None) -> None:
         if self._is_open and (callback := self._on_new_cell()):
@@ -113,6 +118,7 @@ class Connection:
         if threading.current_thread() is threading.main_thread():
             with suppress(ValueError):
                 self._shell.events.unregister("pre_run_cell", self._before_cell)
+                self._shell.events.unregister("post_run_cell", self._after_cell)
                 self._on_close()
 
     def when_idle(self, callback: Callback) -> None:

@@ -17,6 +17,8 @@ from rleval_nb.run.journal import Journal
 from rleval_nb.study.concerns import concerns
 from rleval_nb.study.follower import Follower
 from rleval_nb.view import assets
+from rleval_nb.view.answers import answers
+from rleval_nb.view.explanations import explanations
 from rleval_nb.view.feed import Feed
 from rleval_nb.view.static_summary import thinned
 from rleval_nb.view.study import page
@@ -45,8 +47,9 @@ def _listed(history: History) -> list[Evaluation]:
 
 def _page(title: str, runs: list[dict[str, Any]], study: dict[str, Any] | None) -> str:
     # The tables are in the page itself, so that they need no script.
-    scripted = study and {name: value for name, value in study.items() if name != "html"}
-    data = {"runs": [Feed(each["history"]).everything() for each in runs], "study": scripted}
+    scripted = study and {name: value for name, value in study.items() if name not in ("html", "answers")}
+    data: dict[str, Any] = {"runs": [Feed(each["history"]).everything() for each in runs], "study": scripted}
+    data["explanations"] = explanations()
     return assets.template("report.html").render(
         title=title,
         written=datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
@@ -54,7 +57,7 @@ def _page(title: str, runs: list[dict[str, Any]], study: dict[str, Any] | None) 
         study=study,
         # Base64 cannot close the script element, whatever text the run holds.
         data=base64.b64encode(gzip.compress(json.dumps(data, separators=(",", ":")).encode(), 4)).decode(),
-        style="".join(map(assets.static, ("style.css", "study.css", "report.css"))),
+        style=assets.style("study.css", "report.css"),
         plotly=base64.b64encode(assets.gzipped_plotly()).decode(),
         script=assets.script("report.js"),
     )
@@ -62,7 +65,8 @@ def _page(title: str, runs: list[dict[str, Any]], study: dict[str, Any] | None) 
 
 def _about(journal: Journal) -> dict[str, Any]:
     journal.gather()
-    return {"history": journal.history, "problem": journal.problem if journal.is_reader else None}
+    problems = [journal.problem] if journal.is_reader and journal.problem else []
+    return {"history": journal.history, "problems": problems, "answers": answers(journal.history, None, problems)}
 
 
 def render(journal: Journal) -> str:

@@ -45,7 +45,7 @@ class RowBuilder:
         self._origins: dict[tuple[str, int, int], np.ndarray] = {}
         self._about: dict[str | None, object] = {}  # by task
 
-    def _line(self, evaluation: Evaluation) -> int | None:
+    def line(self, evaluation: Evaluation) -> int | None:
         return {"curve": _CURVE, "earlier": evaluation.segment, "aside": None}[self._curve.place(evaluation)]
 
     def _listed(self, values: np.ndarray, digits: int = 6) -> list[float | None]:
@@ -79,7 +79,7 @@ class RowBuilder:
             "id": evaluation.id,
             "step": evaluation.step,
             "place": self._curve.place(evaluation),
-            "segment": (line := self._line(evaluation)),
+            "segment": (line := self.line(evaluation)),
             "confirms": evaluation.confirms,
             "return": _estimate(evaluation.mean, evaluation.interval),
             "length": _estimate(stats.mean(episodes["length"]), stats.t_interval(episodes["length"])),
@@ -124,7 +124,7 @@ class RowBuilder:
         stride = 1 if self._exact else max(1, math.ceil(cells / _CELLS))
         rows, lines = [], set[int | None]({None})
         for position, evaluation in enumerate(evaluations):
-            starts_line = (line := self._line(evaluation)) not in lines
+            starts_line = (line := self.line(evaluation)) not in lines
             lines.add(line)
             shown = position % stride == 0 or position >= len(evaluations) - _RECENT or evaluation is best
             rows.append(self.build(evaluation, baseline, shown or starts_line or evaluation is self._curve.final))

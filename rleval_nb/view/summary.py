@@ -58,7 +58,7 @@ def _score(label: str, evaluation: Evaluation, detail: str | None = None) -> Til
     return Tile(label, number(evaluation.mean), details)
 
 
-def _success(evaluation: Evaluation) -> Tile:
+def success(evaluation: Evaluation) -> Tile:
     ever, at_end = map(evaluation.successes, SUCCESS_FIELDS)
     if not len(ever):
         return Tile("Success", "–", ["not measured"])
@@ -88,7 +88,9 @@ def advice(history: History) -> str | None:
     )
 
 
-def _cost(history: History, latest: Evaluation) -> Tile:
+def cost(history: History) -> Tile | None:
+    if (latest := history.latest) is None or "path" not in latest.provenance:  # which another tool's log lacks
+        return None
     details = [f"{latest.provenance.get('path')} path, {latest.provenance.get('backend')}"]
     if latest.slowest_part is not None:
         details.append(f"{latest.slowest_share:.0%} in {latest.slowest_part}")
@@ -96,7 +98,7 @@ def _cost(history: History, latest: Evaluation) -> Tile:
         details.append(f"busy {share:.0%} of the time")
     details += [f"for {len(latest.parts)} tasks"] * bool(latest.other_tasks)
     seconds = sum(each.seconds for each in latest.parts)
-    value = f"{seconds:.2f} s" if seconds < 10 else f"{seconds:,.0f} s"
+    value = f"{1000 * seconds:.2g} ms" if seconds < 0.095 else f"{seconds:,.{2 if seconds < 10 else 0}f} s"
     return Tile("Cost per evaluation", value, details)
 
 
@@ -113,9 +115,13 @@ def _chosen(label: str, evaluation: Evaluation, key: str, detail: str) -> Tile:
     return tile._replace(details=[*tile.details, f"by {key}", f"return {number(evaluation.mean)}", detail])
 
 
-def _confirmed(history: History, task: str | None, key: str) -> Tile | None:
+def _key(history: History, task: str | None) -> str:
+    return history.opening.best_by if task is None else "reward"
+
+
+def confirmed(history: History, task: str | None) -> Tile | None:
     """What has stopped training, or else the best, or else the newest."""
-    best, stop = history.best, history.stop
+    key, stop, best = _key(history, task), history.stop, history.best
     found = {i: part for i, each in history.confirmations.copy().items() if (part := each.on_task(task))}
     preferred = (found.get(stop.details.get("result", 0)) if stop else None) or (best and found.get(best.id))
     if (confirmation := preferred or max(found.values(), key=lambda each: each.id, default=None)) is None:
@@ -126,38 +132,60 @@ def _confirmed(history: History, task: str | None, key: str) -> Tile | None:
     return tile
 
 
-def _training_return(history: History) -> Tile | None:
-    if (recent := training.recent_return(history)) is None:
+def training_return(history: History, task: str | None) -> Tile | None:
+    if task is not None or (recent := training.recent_return(history)) is None:
         return None
     details = [f"last {count_of(recent[1], 'episode')}", *filter(None, [training.remark(history)])]
     return Tile("Training return", number(recent[0]), details)
 
 
-def tiles(history: History, latest_label: str = "Latest", task: str | None = None, cost: bool = True) -> list[Tile]:
-    """Of the headline, or of the same snapshots on another ``task``."""
-    whole = history.latest, history.curve.final, history.best, history.baseline
-    latest, final, best, baseline = (each and each.on_task(task) for each in whole)
-    key = history.opening.best_by if task is None else "reward"
-    trained = _training_return(history) if task is None else None
-    if final is None:
-        missing = Tile(latest_label, "–", [f"no result at {where(whole[1])}"]) if whole[1] else None
-        return list(filter(None, [missing, trained]))
-    found: list[Tile | None] = [_score(latest_label if whole[0] is whole[1] else "Final", final)]
-    others = {"Latest": None if latest is final else latest, "Best so far": best}
-    for label, each in (others if latest_label == "Latest" else {"Best": best}).items():
-        if each is not None:
-            found.append(tile := _chosen(label, each, key if label != "Latest" else "reward", where(each)))
-            chosen = "by the headline" if task is not None and label != "Latest" else None
-            tile.details.extend(filter(None, [remark(history, each), chosen]))
-    found.append(_confirmed(history, task, key))
-    if baseline is not None and baseline is not final:
-        comparison = compare_evaluations(final, baseline)
-        verdict = f"{comparison.verdict} ({'paired' if comparison.paired else 'unpaired'})"
-        details = [_interval_line(comparison.interval), verdict]
-        found.append(Tile(f"Against {where(baseline)}", number(comparison.difference, "+"), details))
-    found += [_success(final), *(_measure(name, final, name) for name in list(final.info)[:_METRIC_TILES]), trained]
-    has_cost = cost and "path" in (latest or final).provenance  # which another tool's log lacks
-    return list(filter(None, [*found, _cost(history, latest or final) if has_cost else None]))
+def placed(history: History, label: str, evaluation: Evaluation, key: str = "reward") -> Tile:
+    """A result that need not be on the curve."""
+    tile = _chosen(label, evaluation, key, where(evaluation))
+    return tile._replace(details=[*filter(None, [remark(history, evaluation)]), *tile.details])
+
+
+def best(history: History, task: str | None, label: str) -> Tile | None:
+    if (found := history.best and history.best.on_task(task)) is None:
+        return None
+    tile = placed(history, label, found, _key(history, task))
+    return tile._replace(details=tile.details + ["by the headline"] * (task is not None))
+
+
+def against(final: Evaluation, other: Evaluation) -> Tile:
+    comparison = compare_evaluations(final, other)
+    verdict = f"{comparison.verdict} ({'paired' if comparison.paired else 'unpaired'})"
+    details = [_interval_line(comparison.interval), verdict]
+    return Tile(f"Against {where(other)}", number(comparison.difference, "+"), details)
+
+
+def measures(evaluation: Evaluation) -> list[Tile]:
+    return [_measure(name, evaluation, name) for name in list(evaluation.info)[:_METRIC_TILES]]
+
+
+def length(evaluation: Evaluation) -> Tile:
+    return _measure("Episode length", evaluation, "episode_length")
+
+
+def tiles(history: History, latest_label: str = "Latest") -> list[Tile]:
+    """All of the headline's figures, for where there is no dashboard."""
+    latest, final, baseline, trained = (
+        history.latest,
+        history.curve.final,
+        history.baseline,
+        training_return(history, None),
+    )
+    if latest is None or final is None:
+        return list(filter(None, [trained]))
+    is_live = latest_label == "Latest"
+    found = [
+        _score(latest_label if latest is final else "Final", final),
+        placed(history, "Latest", latest) if is_live and latest is not final else None,
+        best(history, None, "Best so far" if is_live else "Best"),
+        confirmed(history, None),
+        against(final, baseline) if baseline is not None and baseline is not final else None,
+    ]
+    return list(filter(None, [*found, success(final), *measures(final), trained]))
 
 
 def stop_text(history: History) -> str | None:
@@ -200,7 +228,7 @@ def findings(history: History) -> dict[str, list[tuple[str, str]]]:
 def details(history: History) -> list[str]:
     """What a row of ``rleval show`` has no column for."""
     usual = ("Latest", "Final", "Success", *(("Best", "Confirmed") if history.opening.best_by == "reward" else ()))
-    found = [tile for tile in tiles(history, "Final", cost=False) if tile.label not in usual]
+    found = [tile for tile in tiles(history, "Final") if tile.label not in usual]
     return [*(_tile_text(tile) for tile in found if not tile.label.startswith("Against")), *_story(history)]
 
 
@@ -224,7 +252,7 @@ def as_text(history: History, state: str | None = None) -> str:
     lines = [f"{'Evaluator' if state else 'Run'} {history.name!r}: {', '.join(counts)}"]
     if labels := tags(history):
         lines.append(f"Tags: {', '.join(f'{name}={value}' for name, value in labels)}")
-    lines += [*map(_tile_text, tiles(history, cost=False)), *_story(history)]
+    lines += [*map(_tile_text, tiles(history)), *_story(history)]
     if history.latest is not None and history.latest.warnings:
         lines.append(f"{count_of(len(history.latest.warnings), 'warning')}: see run.latest.warnings")
     return "\n  ".join(lines)

@@ -1,4 +1,4 @@
-"""What the live widgets share: plotly.js, and commands that arrive while a cell is busy."""
+"""What the live widgets share: plotly.js, a summary to be saved, and commands that arrive while a cell is busy."""
 
 import uuid
 from collections import deque
@@ -9,6 +9,7 @@ import ipywidgets
 import traitlets
 
 from rleval_nb.view import assets, kernel
+from rleval_nb.view.saved import Bundle, SavedOutputs
 
 
 class _Plotly(ipywidgets.Widget):
@@ -34,10 +35,27 @@ class LiveWidget(anywidget.AnyWidget):
     def __init__(self, hears_early: bool, **state: object) -> None:
         self._seen: deque[str] = deque(maxlen=10_000)
         comm_id = uuid.uuid4().hex
+        self.pages = 0  # how often a page has asked for the whole state
+        self.saved = SavedOutputs(comm_id, self._saved_version, self._saved_bundle, self._relay)
         super().__init__(model_id=comm_id, _comm_id=comm_id, _plotly_model=_Plotly.shared().model_id, **state)
         self.on_msg(lambda _widget, content, _buffers: self._receive(content))
         if hears_early:
             kernel.listen(comm_id, self._receive)
+
+    def get_state(self, key: str | None = None, drop_defaults: bool = False) -> dict[str, Any]:
+        self.pages += key is None
+        return super().get_state(key, drop_defaults)
+
+    def _saved_version(self) -> object:
+        """Changes whenever the summary would."""
+        raise NotImplementedError
+
+    def _saved_bundle(self) -> Bundle:
+        raise NotImplementedError
+
+    def _relay(self, bundle: Bundle) -> None:
+        if self.pages > 1:
+            self.send({"reply": None, "kind": "saved", "bundle": bundle})
 
     def _receive(self, command: object) -> None:
         """Runs on whichever thread saw the message, perhaps twice for one click."""

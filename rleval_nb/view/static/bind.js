@@ -1,11 +1,13 @@
 // Fills a figure's traces with rows, thinned for the screen. figures.py explains the kinds of bind.
 
 const MAX_POINTS = 400;
-const MAX_DOTS = 1200;
+// Each dot and each marker is a node of the page.
+const MAX_DOTS = 400;
+const MAX_MARKERS = 24;
 const MAX_COLUMNS = 200;
 export const MAX_LINES = 8;
 
-function valueAt(value, path) {
+export function valueAt(value, path) {
   for (const part of path) value = value?.[part];
   return value;
 }
@@ -48,7 +50,7 @@ function joined(segments) {
 
 function lineData(rows, path, style) {
   const data = joined(segmentsOf(thin(pointsOf(rows, path), MAX_POINTS)));
-  return data.x.length > 80 && style.mode === "lines+markers" ? { ...data, mode: "lines" } : data;
+  return data.x.length > MAX_MARKERS && style.mode === "lines+markers" ? { ...data, mode: "lines" } : data;
 }
 
 // Of so many groups of neighbours, or of each stretch. A step is never parted.
@@ -128,7 +130,7 @@ const FILLERS = {
 
 // Zooming in brings back the detail, because only the rows in view, and their neighbours, are thinned.
 function inView(rows, range) {
-  if (!range || rows.length <= MAX_DOTS / 40) return rows;
+  if (!range || rows.length <= MAX_DOTS / 20) return rows;
   const inside = (row) => row && row.step >= range[0] && row.step <= range[1];
   const spans = (a, b) => a && b && a.step <= range[0] && b.step >= range[1];
   return rows.filter((row, i) => inside(row) || inside(rows[i - 1]) || inside(rows[i + 1]) || spans(row, rows[i + 1]) || spans(rows[i - 1], row));
@@ -140,9 +142,11 @@ export function bindTraces(figure, store, context) {
     return rows === "best" ? [byId.get(store.run.best)].filter(Boolean) : inView(places[rows], context.range);
   }
   const training = figure.section !== "main" || store.task == null ? store?.training : null;
-  return figure.traces.flatMap(({ bind, ...style }) => {
+  return figure.traces.flatMap(({ bind, ...style }, place) => {
     if (!bind) return [style];
     const filled = FILLERS[bind.kind](bind, chosen(bind), { ...context, training }, style);
-    return filled.filter((data) => data.x?.length || data.y?.length).map((data) => ({ ...structuredClone(style), ...data }));
+    // By its uid, a trace that was hidden in the legend stays so while others come and go.
+    const traces = filled.map((data, index) => ({ ...structuredClone(style), uid: `${place}-${index}`, ...data }));
+    return traces.filter((_, index) => filled[index].x?.length || filled[index].y?.length);
   });
 }

@@ -1,5 +1,5 @@
 // What each widget needs of anywidget: plotly.js, and a line to the kernel that holds.
-import { gunzip } from "./dom.js";
+import { gunzip, h } from "./dom.js";
 
 // The kernel may see a command twice, so each has an id, which is returned.
 export function sendCommand(model, command, parameters) {
@@ -26,8 +26,7 @@ async function loadPlotly(model) {
 
 // anywidget drops every message to a model that took over two seconds to load, which happens on a busy page.
 // Such a model gets ipywidgets' own handler instead. Returns whether it had to.
-export async function reconnect(model) {
-  const own = await model.widget_manager.get_model(model.get("_comm_id"));
+async function reconnect(own) {
   try {
     await own._handle_comm_msg?.({ content: { data: {} } });
     return false;
@@ -38,8 +37,50 @@ export async function reconnect(model) {
   }
 }
 
-export function sharedPlotly(model) {
+// Every front end's models say when their comm has died. Jupyter's own also give access to the kernel.
+function watchKernel(own, onLink) {
+  const { kernel } = own.widget_manager;
+  let isGone = false;
+  const lose = () => ((isGone = true), onLink("gone"));
+  own.on("comm_live_update", () => own.comm_live || lose());
+  kernel?.disposed?.connect(lose);
+  kernel?.statusChanged?.connect((_, status) => ["starting", "restarting", "autorestarting", "terminating", "dead"].includes(status) && lose());
+  kernel?.connectionStatusChanged?.connect((_, status) => isGone || onLink(status === "connected" ? "live" : "broken"));
+}
+
+// The class of the static summary that view/saved.py keeps beside each output.
+const savedClass = (model) => `rl-saved-${model.get("_comm_id")}`;
+
+// After a reload the kernel can no longer address those outputs, but the notebook's model can.
+function updateSaved(model, data) {
+  for (const { outputs } of model.widget_manager.context?.model.cells ?? []) {
+    for (let index = 0; index < (outputs?.length ?? 0); index++) {
+      if (String(outputs.get(index).data["text/html"]).includes(savedClass(model))) outputs.set(index, { output_type: "display_data", data, metadata: {} });
+    }
+  }
+}
+
+// Gives whether there ever was a kernel, which a widget's state that was saved in a file lacks.
+export async function connect(model, resync, onLink) {
+  model.on("msg:custom", ({ kind, bundle }) => kind === "saved" && updateSaved(model, bundle));
+  const own = await model.widget_manager.get_model(model.get("_comm_id"));
+  if (own.comm_live === false) return false;
+  watchKernel(own, onLink);
+  if (await reconnect(own)) resync();
+  return true;
+}
+
+function sharedPlotly(model) {
   const loading = (globalThis.rlevalPlotly ??= loadPlotly(model));
   loading.catch(() => delete globalThis.rlevalPlotly);
   return loading;
+}
+
+// A live view takes the place of the summary. `mount` gets plotly.js, and returns what takes the view down.
+export async function renderLive(model, parent, connecting, mount) {
+  if (!(await connecting)) return parent.append(h("p", { class: "rl" }, "The live view needs a running kernel."));
+  const unmount = mount(await sharedPlotly(model));
+  const hiding = h("style", {}, `.${savedClass(model)}, .jp-OutputArea-child:has(.${savedClass(model)}):not(:has(.rl-live)) { display: none; }`);
+  parent.append(hiding);
+  return () => (hiding.remove(), unmount());
 }

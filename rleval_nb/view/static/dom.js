@@ -7,7 +7,7 @@ export function h(tag, attributes = {}, ...children) {
     if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
     else if (value !== false && value != null) element.setAttribute(name, value);
   }
-  element.append(...children.flat().filter((child) => child != null && child !== false));
+  element.append(...children.flat(2).filter((child) => child != null && child !== false));
   return element;
 }
 
@@ -20,12 +20,32 @@ export function refill(element, inputs, build) {
   drawnFrom.set(element, key);
   const focused = element.contains(document.activeElement) && document.activeElement.dataset.key;
   element.replaceChildren(...[build()].flat(2).filter(Boolean));
-  if (focused) element.querySelector(`[data-key="${focused}"]`)?.focus();
+  if (focused) element.querySelector(`[data-key="${focused}"]`)?.focus({ preventScroll: true });
+}
+
+// Leaves the same text alone, which may be selected.
+export function setText(element, text) {
+  if (element.textContent !== text) element.textContent = text;
+}
+
+// Like replaceChildren, but those that stay are not moved, which would cost them their focus.
+export function arrange(parent, children) {
+  for (const child of [...parent.children]) if (!children.includes(child)) child.remove();
+  children.forEach((child, index) => parent.children[index] !== child && parent.insertBefore(child, parent.children[index] ?? null));
 }
 
 export function formatNumber(value) {
   if (value == null) return "–";
+  if (value && Math.abs(value) < 1e-3) return value.toExponential(2);
   return value.toLocaleString("en-US", Math.abs(value) >= 1e4 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 5 });
+}
+
+// A mean, with the digits that words.number gives it.
+export function formatScore(value) {
+  const size = Math.abs(value);
+  if (value == null || (value && size < 1e-3)) return formatNumber(value);
+  const decimals = size >= 1e4 ? 0 : size >= 10 ? 1 : size >= 1 || !value ? 2 : 3;
+  return value.toLocaleString("en-US", { minimumFractionDigits: decimals, maximumFractionDigits: decimals });
 }
 
 // Long names tend to differ at their ends.

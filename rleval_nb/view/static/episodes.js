@@ -1,18 +1,18 @@
 // One evaluation: its episodes, their distribution, and a replay.
-import { formatNumber, fromBase64, h, refill } from "./dom.js";
-import { arrange } from "./plot.js";
+import { arrange, formatNumber, formatScore, h, refill, setText } from "./dom.js";
+import { checksView, messageList } from "./findings.js";
+import { playerView } from "./player.js";
 import { episodesOf } from "./store.js";
 
 const COLUMNS = { episode: "Episode", seed: "Seed", return: "Return", length: "Length", ending: "Ended", success: "Success" };
 const TEXT_COLUMNS = ["ending", "success"];
-const MARKS = { passed: "✓", corrected: "✓", noted: "i", failed: "!", could: "?" };
 const PLACES = { earlier: "from an earlier attempt", aside: "off the curve" };
 
 function chooser(store, row, commands) {
   const position = store.rows.indexOf(row);
   const go = (label, target, text = label) =>
-    h("button", { "aria-label": label, "data-key": label, "aria-disabled": String(!target), onclick: () => target && store.choose({ selected: target.id, episode: null }) }, text);
-  const [mean, low, high] = row.return.map(formatNumber);
+    h("button", { "aria-label": label, "data-key": label, "data-steps": text !== label, "aria-disabled": String(!target), onclick: () => target && store.choose({ selected: target.id, episode: null }) }, text);
+  const [mean, low, high] = row.return.map(formatScore);
   const isBaseline = store.run.baseline === row.id;
   const pin = () => commands.send("baseline", { result: isBaseline ? null : row.id });
   return [
@@ -26,7 +26,7 @@ function chooser(store, row, commands) {
       { class: "rl-actions" },
       go("Best", store.byId.get(store.run.best)),
       h("button", { "data-key": "latest", "aria-pressed": String(store.ui.selected == null), onclick: () => store.choose({ selected: null, episode: null }) }, "Latest"),
-      commands && row.confirms == null && h("button", { "data-key": "baseline", onclick: pin }, isBaseline ? "Unpin baseline" : "Pin as baseline"),
+      commands && store.isLive && row.confirms == null && h("button", { "data-key": "baseline", onclick: pin }, isBaseline ? "Unpin baseline" : "Pin as baseline"),
     ),
   ];
 }
@@ -59,92 +59,78 @@ function episodeTable(store, row, play, canPlay) {
       h("td", {}, canPlay(each.episode) && h("button", { class: "rl-link", "data-key": `play${each.episode}`, "aria-label": `Replay episode ${each.episode}` }, "Replay")),
     ),
   );
-  return h("table", { class: "rl-table" }, h("thead", {}, h("tr", {}, headings, h("th"))), h("tbody", {}, lines));
+  return h("table", { class: "rl-table" }, h("thead", {}, h("tr", {}, headings, h("td"))), h("tbody", {}, lines));
 }
 
-function replayView(store, plots) {
-  const heading = h("div");
-  const video = h("video", { controls: true, loop: true, playsinline: true, ontimeupdate: () => drawRewards() });
-  video.muted = true;
-  const pair = h("div", { class: "rl-grid" });
-  let shown = null;
+function replayView(store, plots, commands) {
+  const [title, verdict, player] = [h("h3"), h("span", { class: "rl-muted" }), playerView(store, plots, ["replay"], 1)];
+  const element = h("section", { class: "rl-replay" }, h("div", { class: "rl-row" }, title, verdict), player.element);
 
-  function drawRewards() {
-    if (!shown) return;
-    const step = Math.round(video.currentTime * shown.stepsPerSecond);
-    const shapes = [{ type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, line: { color: store.palette[1], width: 1.5 } }];
-    const seek = (point) => (video.currentTime = point.x / shown.stepsPerSecond);
-    arrange(pair, [video, plots.element("replay", { context: { row: shown, shapes }, version: [shown.result, shown.episode, shown.task, step], onClick: seek })]);
-  }
-
-  function update(row, episode, trouble) {
+  function update(row, episode) {
     const replay = store.replayOf(row, episode);
-    refill(heading, [row.id, row.task, episode, Boolean(replay), trouble], () => {
-      if (episode == null) return [];
-      let verdict = h("p", { class: "rl-muted" }, "Playing it again from its snapshot and seed…");
-      if (replay?.mismatch) verdict = h("p", { class: "rl-message rl-warning" }, h("b", {}, "Warning"), " ", replay.mismatch);
-      else if (replay) verdict = h("p", { class: "rl-muted" }, `The return matches the recorded ${formatNumber(row.returns[episode])}.`);
-      else if (trouble) verdict = h("p", { class: "rl-message rl-warning" }, h("b", {}, "No replay"), " ", trouble);
-      return [h("h3", {}, `Replay of episode ${episode}`), verdict];
-    });
-    if (replay !== shown) {
-      shown = replay;
-      URL.revokeObjectURL(video.src);
-      if (replay) {
-        video.src = URL.createObjectURL(new Blob([fromBase64(replay.video)], { type: "video/webm" }));
-        video.play().catch(() => {});
-      } else video.pause();
-    }
-    if (replay) drawRewards();
-    else pair.replaceChildren();
+    element.hidden = episode == null;
+    setText(title, `Replay of episode ${episode}`);
+    setText(verdict, replay && !replay.mismatch ? `The return matches the recorded ${formatNumber(row.returns[episode])}.` : "");
+    const excuse = commands?.replayExcuse(row, episode) ?? "There is no replay of this episode here.";
+    player.update([{ replay, excuse, name: `Seed ${episodesOf(row)[episode]?.seed}`, colour: store.palette[0] }]);
   }
 
-  return { element: h("div", { class: "rl-replay" }, heading, pair), update };
+  return { element, update };
+}
+
+function storedReplays(store) {
+  const chip = ({ result, episode, task }, index) =>
+    h("button", { class: "rl-chip", "data-key": `replay${index}`, onclick: () => store.choose({ selected: result, episode, task }) }, `#${result}, `, task && `${task}, `, `episode ${episode}`);
+  return store.replays.size > 0 && [h("span", { class: "rl-muted" }, "Replays:"), [...store.replays.values()].map(chip)];
 }
 
 export function episodesView(store, plots, commands) {
-  const head = h("div", { class: "rl-row" });
-  const thinned = h("div");
-  const table = h("div", { class: "rl-scroll" });
+  const [head, thinned, stored] = [h("div", { class: "rl-row rl-chooser" }), h("div"), h("div", { class: "rl-row" })];
+  const table = h("div", { class: "rl-scroll", tabindex: 0, role: "region", "aria-label": "Episodes of this evaluation" });
   const pair = h("div", { class: "rl-grid rl-episodes" });
-  const stored = h("div", { class: "rl-row" });
-  const details = h("dl", { class: "rl-details" });
-  const checks = h("ul", { class: "rl-checks", "aria-label": "Checks" });
-  const replay = replayView(store, plots);
-  let request = null;
+  const [details, checks, findings, replay] = [h("dl", { class: "rl-details" }), checksView(), messageList(store), replayView(store, plots, commands)];
+  const how = h("details", { class: "rl-fold", open: !commands }, h("summary", {}, "How it was measured"), checks.element, commands && details);
+  const body = h("div", {}, head, thinned, pair, replay.element, stored, findings.element, how);
+  const empty = h("p", { class: "rl-empty" }, "The episodes of each evaluation appear here.");
+  let lookedAt = null;
 
   function play(row, episode) {
-    if (commands && !store.replayOf(row, episode)) {
-      request = commands.send("replay", { result: row.id, episode, task: row.laterTask });
-    }
+    commands?.askForReplay(row, episode);
     store.choose({ selected: row.id, episode });
   }
 
-  function update() {
-    const row = store.selected;
-    if (!row) return;
-    const canMake = store.status.canEvaluate && store.isKept(row);
-    const canPlay = (episode) => canMake || store.replayOf(row, episode) != null;
-    refill(head, [row.id, row.task, row.place, store.ui.selected, row === store.rows.at(-1), store.run.best, store.run.baseline], () => chooser(store, row, commands));
-    const isThinned = store.status.canEvaluate && !canMake;
-    refill(thinned, isThinned && [row.id, store.run.kept], () => isThinned && thinnedNote(store, row));
-    refill(table, [row.id, row.task, store.ui.sort, store.ui.episode, store.replays.size, canMake], () =>
-      episodeTable(store, row, (episode) => play(row, episode), canPlay),
-    );
-    arrange(pair, [table, plots.element("distribution", { context: { row }, version: row.id })]);
-    replay.update(row, store.ui.episode, request ? commands.errorOf(request) : "Press Replay to try again.");
-    refill(stored, [...store.replays.keys()], () => [
-      store.replays.size > 0 && h("span", { class: "rl-muted" }, "Replays:"),
-      [...store.replays.values()].map(({ result, episode, task }, index) =>
-        h("button", { class: "rl-chip", "data-key": `replay${index}`, onclick: () => store.choose({ selected: result, episode, task }) }, `#${result}, `, task && `${task}, `, `episode ${episode}`),
-      ),
-    ]);
-    refill(details, row.about.details, () => row.about.details.map(([label, text]) => h("div", { class: text.length > 40 && "rl-wide" }, h("dt", {}, label), h("dd", {}, text))));
-    refill(checks, row.about.checks, () =>
-      row.about.checks.map(([title, verdict, kind]) => h("li", { "data-verdict": kind }, h("i", { "aria-hidden": "true" }, MARKS[kind] ?? "–"), h("span", {}, title, h("small", {}, verdict)))),
-    );
+  // So that the previous and the next are its real neighbours.
+  function fetchNeighbours(row) {
+    if (store.ui.selected == null || lookedAt === row.id) return;
+    lookedAt = row.id;
+    const position = store.rows.indexOf(row);
+    const steps = store.rows.slice(Math.max(0, position - 2), position + 3).map((each) => each.step);
+    store.lookAt([Math.min(...steps), Math.max(...steps)]);
   }
 
-  const how = h("details", { class: "rl-fold", open: !commands }, h("summary", {}, "How it was measured"), checks, details);
-  return { element: h("div", {}, head, thinned, pair, replay.element, stored, how), update };
+  function update() {
+    const { selected: row, ui, run } = store;
+    [body.hidden, empty.hidden] = [!row, Boolean(row)];
+    if (!row) return;
+    fetchNeighbours(row);
+    const position = store.rows.indexOf(row);
+    const neighbours = [-1, 1].map((offset) => store.rows[position + offset]?.id);
+    refill(head, [row.id, row.task, row.place, ui.selected, neighbours, run.best, run.baseline, store.isLive], () => chooser(store, row, commands));
+    const canMake = store.canMakeReplay(row);
+    const isThinned = store.canEvaluate && !canMake;
+    refill(thinned, isThinned && [row.id, run.kept], () => isThinned && thinnedNote(store, row));
+    const replays = [...store.replays.keys()];
+    refill(table, [row.id, row.task, ui.sort, ui.episode, replays, canMake], () =>
+      episodeTable(store, row, (episode) => play(row, episode), (episode) => store.canReplay(row, episode)),
+    );
+    arrange(pair, [table, plots.element("distribution", { context: { row }, version: row.id })]);
+    replay.update(row, ui.episode);
+    refill(stored, replays, () => storedReplays(store));
+    const own = (kind, label, texts) => texts.map((text) => ({ kind, label: `${label} for #${row.id}`, text }));
+    findings.update(ui.selected == null ? [] : [...own("warning", "Warning", row.about.warnings), ...own("note", "Note", row.about.notes)]);
+    refill(details, row.about.details, () => row.about.details.map(([label, text]) => h("div", { class: text.length > 40 && "rl-wide" }, h("dt", {}, label), h("dd", {}, text))));
+    checks.update(row.about.checks);
+  }
+
+  return { element: h("div", {}, empty, body), update };
 }

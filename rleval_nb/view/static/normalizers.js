@@ -1,7 +1,6 @@
 // Each normalised key: its curves, its drift, and what the policy was fed.
 import { MAX_LINES } from "./bind.js";
-import { formatNumber, h, refill } from "./dom.js";
-import { arrange } from "./plot.js";
+import { arrange, formatNumber, h, refill } from "./dom.js";
 
 function featurePicker(store, normalizer, chosen, pick) {
   const { features } = normalizer;
@@ -28,8 +27,8 @@ export function normalizerViews(store, plots, withDiagnosis) {
 
   function update() {
     if (!store.normalizers.length) {
-      const hint = "This run has no normalisers. If training has any, pass train_env= and give the evaluation env the same ones.";
-      return refill(element, "none", () => withDiagnosis && h("p", { class: "rl-muted" }, hint));
+      const hint = !store.rows.length ? "The normalisers' statistics appear here with the first result." : "This run has no normalisers. If training has any, pass train_env= and give the evaluation env the same ones.";
+      return refill(element, hint, () => withDiagnosis && h("p", { class: "rl-empty" }, hint));
     }
     const sections = store.normalizers.map((normalizer) => {
       const { id } = normalizer;

@@ -1,6 +1,6 @@
 // One figure on the page. It draws only while it can be seen, and keeps its zoom.
 import { bindTraces } from "./bind.js";
-import { clipped, formatNumber, h, refill } from "./dom.js";
+import { clipped, h, refill } from "./dom.js";
 
 const PLOT_CONFIG = {
   displaylogo: false,
@@ -20,6 +20,7 @@ function themed(layout, element, zoom) {
     gridcolor: "rgba(128, 133, 144, 0.18)",
     zerolinecolor: "rgba(128, 133, 144, 0.45)",
     tickangle: 0,
+    ticklabelstandoff: 3,
     ...layout[name],
     title: { ...layout[name].title, standoff: 6, font: { size: 11 } },
     ...(zoom[name] && { range: [...zoom[name]], autorange: false }),
@@ -29,12 +30,12 @@ function themed(layout, element, zoom) {
     width: element.clientWidth,
     height: element.clientHeight,
     // Wide enough as they are, because plotly draws everything again when it has to grow a margin.
-    margin: { l: 54, r: 18, t: layout.showlegend ? 44 : 8, b: 42, ...layout.margin },
+    margin: { l: 56, r: 18, t: layout.showlegend ? 44 : 8, b: 45, ...layout.margin },
     paper_bgcolor: "rgba(0, 0, 0, 0)",
     plot_bgcolor: "rgba(0, 0, 0, 0)",
     font: { family: style.fontFamily, size: 11, color: muted },
     hoverlabel: { bgcolor: surface, font: { color: text }, namelength: 40 },
-    modebar: { bgcolor: "rgba(0, 0, 0, 0)", color: muted, activecolor: text },
+    modebar: { bgcolor: "rgba(0, 0, 0, 0)", color: muted, activecolor: text, uirevision: "kept" },
     legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: "normal", uirevision: "kept" },
     hovermode: "closest",
     ...Object.fromEntries(axesOf(layout).map((name) => [name, axis(name)])),
@@ -61,22 +62,33 @@ export class Plot {
     this.caption = h("figcaption");
     this.area = h("div", { class: "rl-plot" });
     this.element = h("figure", { class: `rl-figure ${size}`, "data-figure": name }, this.caption, this.area);
+    // Drawing would break off a drag.
+    this.area.addEventListener("pointerdown", () => this.holdStill(), true);
     this.observer = new ResizeObserver(() => requestAnimationFrame(() => this.draw()));
     this.observer.observe(this.area);
+  }
+
+  holdStill() {
+    const held = (this.held = new AbortController());
+    const release = () => {
+      held.abort();
+      this.held = null;
+      requestAnimationFrame(() => this.draw());
+    };
+    for (const type of ["pointerup", "pointercancel", "blur"]) addEventListener(type, release, { signal: held.signal });
   }
 
   // `version` says whether anything that the figure shows has changed.
   show(figure, store, context, version) {
     Object.assign(this, { figure, store, context, version });
     const { latest } = context;
-    const value = latest && Math.abs(latest) < 1e-3 ? latest.toExponential(2) : formatNumber(latest);
-    refill(this.caption, [figure.title, latest], () => (latest == null ? figure.title : [clipped(figure.title, 14), h("span", { class: "rl-muted" }, value)]));
+    refill(this.caption, [figure.title, latest], () => (latest == null ? figure.title : [clipped(figure.title, 14), h("span", { class: "rl-muted" }, latest)]));
     queueMicrotask(() => this.draw()); // once the whole view is laid out, and the widths are final
   }
 
   draw() {
     const { area, figure } = this;
-    if (!figure || !area.clientWidth) return;
+    if (!figure || !area.clientWidth || this.held) return;
     const key = JSON.stringify([this.version, area.clientWidth, area.clientHeight, getComputedStyle(area).color, this.zoom]);
     if (key === this.drawn) return;
     const isFirst = !this.drawn;
@@ -101,6 +113,7 @@ export class Plot {
       if (changes[`${axis}.autorange`]) delete this.zoom[axis];
       else if (Object.keys(changes).some((name) => name.startsWith(`${axis}.range`))) this.zoom[axis] = [...this.area.layout[axis].range];
     }
+    if (this.zoom.xaxis && !["replay", "episodes"].includes(this.figure.section)) this.store?.lookAt(this.zoom.xaxis);
     requestAnimationFrame(() => this.draw());
   }
 
@@ -137,10 +150,4 @@ export class Plots {
   dispose() {
     for (const plot of this.plots.values()) plot.dispose();
   }
-}
-
-// Like replaceChildren, but leaves the elements alone if they are the same.
-export function arrange(parent, children) {
-  const same = parent.children.length === children.length && children.every((child, i) => parent.children[i] === child);
-  if (!same) parent.replaceChildren(...children);
 }

@@ -1,5 +1,7 @@
 // Draws the report's figures with the dashboard's own views, one below the other.
-import { curvesView, scalarsView } from "./curves.js";
+import { compareView, storedPair } from "./compare.js";
+import { actOnce } from "./controls.js";
+import { curvesView, mainView, scalarsView } from "./curves.js";
 import { download, fromBase64, gunzip, h } from "./dom.js";
 import { episodesView } from "./episodes.js";
 import { normalizerViews } from "./normalizers.js";
@@ -38,16 +40,18 @@ function mountRun(parent, store) {
     store.choose({ selected, episode: null });
     episodes.element.scrollIntoView({ behavior: "smooth", block: "center" });
   };
+  const hasPair = [...store.run.tasks, null].filter((task) => (store.choose({ task }), storedPair(store))).length > 0;
   const sections = [
-    store.run.taskTable?.[2].length > 1 && ["Tasks", tasksView(store, plots)],
-    ["Curves", curvesView(store, plots, showEpisodes), taskSwitch(store)],
-    Object.values(store.figures).some((figure) => figure.section === "training") && ["Training", scalarsView(store, plots)],
-    store.rows.length > 0 && ["Episodes", episodes, taskSwitch(store)],
-    store.normalizers.length > 0 && ["Normalisers", normalizerViews(store, plots, true), taskSwitch(store)],
+    ["Curves", [mainView(store, plots, showEpisodes), curvesView(store, plots, showEpisodes)], taskSwitch(store)],
+    store.run.taskTable?.[2].length > 1 && ["Tasks", [tasksView(store, plots)]],
+    Object.values(store.figures).some((figure) => figure.section === "training") && ["Training", [scalarsView(store, plots)]],
+    store.rows.length > 0 && ["Episodes", [episodes], taskSwitch(store)],
+    hasPair && ["Side by side", [compareView(store, plots, null)], taskSwitch(store)],
+    store.normalizers.length > 0 && ["Normalisers", [normalizerViews(store, plots, true)], taskSwitch(store)],
   ].filter(Boolean);
-  parent.append(...sections.flatMap(([title, view, task]) => [h("div", { class: "rl-heading" }, h("h2", {}, title), task?.element), view.element]));
+  parent.append(...sections.flatMap(([title, views, task]) => [h("div", { class: "rl-heading" }, h("h2", {}, title), task?.element), ...views.map((view) => view.element)]));
   const update = () => {
-    for (const [, ...views] of sections) for (const view of views) view.update();
+    for (const [, ...views] of sections) for (const view of views.flat()) view.update();
     plots.redraw();
   };
   store.listeners.add(update);
@@ -61,6 +65,7 @@ const [reportData, plotlySource] = await Promise.all([unpack("data").json(), unp
 document.head.append(h("script", {}, plotlySource));
 const stores = reportData.runs.map((update) => {
   const store = new Store();
+  store.explanations = reportData.explanations;
   store.apply(update);
   return store;
 });
@@ -92,4 +97,5 @@ if (reportData.study) drawn.push(...mountStudy(reportData.study));
 for (const query of ["(prefers-color-scheme: dark)", "print"]) {
   matchMedia(query).addEventListener("change", () => drawn.forEach((each) => each.redraw()));
 }
+actOnce(document.body);
 document.getElementById("csv").onclick = () => download(title, "-episodes.csv", episodesCsv(stores));

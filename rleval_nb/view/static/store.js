@@ -1,4 +1,9 @@
 // What the page knows about one run. All views of a widget share it.
+import { MAX_ROWS, survivors } from "./thinning.js";
+
+const MAX_REPLAYS = 16;
+
+export const addressOf = (...parts) => JSON.stringify(parts);
 
 class TaskRows {
   constructor() {
@@ -20,6 +25,9 @@ export class Store {
     this.ui = { tab: "overview", task: null, selected: null, episode: null, features: {}, sort: ["episode", 1], zoom: {} };
     this.replays = new Map();
     this.dataVersion = 0;
+    this.link = "live"; // or "broken" for now, or "gone" for good
+    this.explanations = {};
+    this.fetchDetail = null; // a page that can ask for rows again need not hold them all
     this.clear();
   }
 
@@ -28,6 +36,16 @@ export class Store {
     this.abouts = new Map();
     this.training = new Map();
     this.failures = [];
+    this.detail = [];
+    this.isThinned = false;
+  }
+
+  get isLive() {
+    return this.link === "live";
+  }
+
+  get canEvaluate() {
+    return Boolean(this.status.canEvaluate) && this.isLive;
   }
 
   rowsOf(task) {
@@ -36,7 +54,7 @@ export class Store {
   }
 
   get task() {
-    return this.run?.tasks.some(([name]) => name === this.ui.task) ? this.ui.task : null;
+    return this.run?.tasks.includes(this.ui.task) ? this.ui.task : null;
   }
 
   get taskName() {
@@ -55,13 +73,45 @@ export class Store {
     return this.rowsOf(this.task).places.curve;
   }
 
-  addRow(row) {
+  // A row leaves out what is as in the one before, and `abouts` has that for each task.
+  addRow(row, abouts) {
     this.rowsOf(null).add(row);
     for (const part of [row, ...(row.others ?? [])]) {
-      this.abouts.set(part.task, (part.about ??= this.abouts.get(part.task)));
+      abouts.set(part.task, (part.about ??= abouts.get(part.task)));
       part.laterTask = part === row ? null : part.task;
       if (part.task != null) this.rowsOf(part.task).add(part);
     }
+  }
+
+  setRows(rows) {
+    const abouts = new Map();
+    this.byTask = new Map();
+    for (const row of rows) this.addRow(row, abouts);
+    for (const each of this.byTask.values()) each.places.curve.sort((a, b) => a.step - b.step);
+    this.dataVersion++;
+    return abouts;
+  }
+
+  thin() {
+    const { rows } = this.rowsOf(null);
+    if (!this.fetchDetail || rows.length <= MAX_ROWS) return;
+    const { kept, best, baseline } = this.run;
+    const replayed = [...this.replays.values()].map((replay) => replay.result);
+    this.setRows(survivors(rows, new Set([...kept, best, baseline, this.ui.selected, ...replayed, ...this.detail])));
+    this.isThinned = true;
+  }
+
+  // Brings back what was let go of between two steps.
+  lookAt(steps) {
+    if (this.isThinned) this.fetchDetail(steps);
+  }
+
+  addDetail(rows) {
+    const held = this.rowsOf(null).byId;
+    this.setRows(rows); // which completes them
+    this.detail = rows.map((row) => row.id);
+    this.setRows([...new Map([...held, ...this.rowsOf(null).byId]).values()].sort((a, b) => a.id - b.id));
+    this.thin();
   }
 
   // A new edition takes the place of the old one once all of it has come. training.py is the other side.
@@ -78,31 +128,41 @@ export class Store {
   apply(update) {
     const best = this.run?.best;
     if (update.reset) this.clear();
-    for (const row of update.rows ?? []) this.addRow(row);
-    if (update.reset) for (const each of this.byTask.values()) each.places.curve.sort((a, b) => a.step - b.step);
+    if (update.reset) this.abouts = this.setRows(update.rows);
+    else for (const row of update.rows ?? []) this.addRow(row, this.abouts);
     for (const part of update.training ?? []) this.addTraining(part);
     this.failures = [...this.failures, ...(update.failures ?? [])].slice(-20);
     for (const replay of update.replays ?? []) this.addReplay(replay);
     if (update.order) this.figures = Object.fromEntries(update.order.map((name) => [name, update.figures[name] ?? this.figures[name]]));
-    for (const name of ["run", "normalizers", "palette", "status"]) this[name] = update[name] ?? this[name];
+    for (const name of ["normalizers", "palette", "status"]) this[name] = update[name] ?? this[name];
+    this.run = { ...this.run, ...update.run };
+    this.failures.forEach((failure, index, all) => (failure.number = this.run.failures - all.length + index));
+    this.thin();
     if (update.reset || update.order || update.rows?.length || this.run.best !== best) this.dataVersion++;
     this.changed();
   }
 
   addReplay(replay) {
-    this.replays.set(JSON.stringify([replay.result, replay.episode, replay.task]), replay);
+    const address = addressOf(replay.result, replay.episode, replay.task);
+    let total = 0;
+    if (!this.replays.has(address)) this.replays.set(address, { ...replay, address, totals: replay.rewards.map((reward) => (total += reward)) });
+    if (this.replays.size > MAX_REPLAYS) this.replays.delete(this.replays.keys().next().value);
   }
 
   replayOf(row, episode) {
-    return this.replays.get(JSON.stringify([row.id, episode, row.laterTask])) ?? null;
+    return this.replays.get(addressOf(row.id, episode, row.laterTask)) ?? null;
+  }
+
+  canMakeReplay(row) {
+    return this.canEvaluate && this.run.kept.includes(row.confirms ?? row.id);
+  }
+
+  canReplay(row, episode) {
+    return this.canMakeReplay(row) || this.replayOf(row, episode) != null;
   }
 
   get selected() {
     return this.byId.get(this.ui.selected) ?? this.rows.findLast((row) => row.confirms == null);
-  }
-
-  isKept(row) {
-    return this.run.kept.includes(row.confirms ?? row.id);
   }
 
   // By step, and from the same place if any of those is kept.

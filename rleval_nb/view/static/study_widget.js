@@ -1,7 +1,9 @@
 // The live view of a study.
-import { reconnect, reportOf, sendCommand, sharedPlotly } from "./connection.js";
-import { download, h } from "./dom.js";
-import { tabsView, watchTheme } from "./frame.js";
+import { answersView } from "./answers.js";
+import { connect, renderLive, reportOf, sendCommand } from "./connection.js";
+import { download, h, setText } from "./dom.js";
+import { mountFrame, tabsView } from "./frame.js";
+import { linkStatus, statusView } from "./status.js";
 import { runsFilter, studyFigure, tableButtons } from "./study.js";
 
 const STUDY_TABS = { overview: "Overview", comparisons: "Comparisons", runs: "Runs" };
@@ -14,11 +16,14 @@ function renderedPart() {
     if (html === shown) return;
     shown = html;
     const regions = () => [...element.querySelectorAll(".rl-scroll")];
-    const controls = () => [...element.querySelectorAll("button, [tabindex]")];
-    const nameOf = (control) => control.getAttribute("aria-label") ?? control.textContent;
+    const controls = () => [...element.querySelectorAll("button, summary, [tabindex]")];
+    const nameOf = (control) => control.getAttribute("aria-label") ?? control.parentElement.dataset.code ?? control.textContent;
     const scrolled = regions().map(({ scrollLeft, scrollTop }) => [scrollLeft, scrollTop]);
     const focused = element.contains(document.activeElement) && nameOf(document.activeElement);
+    const folds = () => [...element.querySelectorAll("details")];
+    const opened = folds().filter((each) => each.open).map((each) => each.dataset.code);
     element.innerHTML = html;
+    for (const each of folds()) each.open = opened.includes(each.dataset.code);
     regions().forEach((region, index) => region.scrollTo(...(scrolled[index] ?? [0, 0])));
     if (focused) controls().find((control) => nameOf(control) === focused)?.focus({ preventScroll: true });
   }
@@ -51,7 +56,14 @@ function runPanel(model, onClose) {
   return { element, update };
 }
 
-function mountStudy(parent, model, Plotly) {
+function studyStatus(link, trouble, content) {
+  const text = content.isEmpty ? "Waiting for the first run." : "New runs and results appear as they are written. “Export report” saves it all in one file.";
+  const usual = trouble ? { state: "Failed", tone: "failure", text: trouble } : { state: "Following", tone: "none", progress: content.summary, text };
+  return linkStatus(link, "Run its cell again.") ?? usual;
+}
+
+// `kernel` has the `link`, and the `listeners` to its changes.
+function mountStudy(parent, model, Plotly, kernel) {
   const sent = new Set();
   const ui = { tab: "overview", run: null, error: "" };
   const page = { ui, choose: (changes) => (Object.assign(ui, changes), update()) };
@@ -59,7 +71,8 @@ function mountStudy(parent, model, Plotly) {
 
   const send = (command, parameters) => sent.add(sendCommand(model, command, parameters));
   function openRun(label) {
-    send("open", { label });
+    if (kernel.link !== "live" && label != null) return;
+    if (kernel.link === "live") send("open", { label });
     page.choose({ run: label, error: "", tab: "runs" });
     if (label != null) opened.element.focus();
   }
@@ -68,31 +81,34 @@ function mountStudy(parent, model, Plotly) {
   const figures = Object.fromEntries(Object.keys(content.figures).map((place) => [place, studyFigure(Plotly, place, (number) => openRun(content.labels[number]))]));
   const [tabs, filter, opened] = [tabsView(page, STUDY_TABS), runsFilter(parts.runs.element), runPanel(model, () => openRun(null))];
   const alone = h("p", { class: "rl-empty" }, "A comparison needs two groups with a task in common.");
+  const attention = h("section", { class: "rl-attention", tabindex: -1 }, h("h3", {}, "Findings"), parts.attention.element);
   const views = {
-    overview: [parts.table.element, figures.curves.element, figures.aggregates.element],
+    overview: [parts.table.element, figures.curves.element, figures.aggregates.element, attention],
     comparisons: [alone, parts.comparisons.element, figures.improvement.element, figures.profiles.element],
     runs: [opened.element, filter.element, parts.runs.element, parts.tasks.element],
   };
   const panels = Object.entries(views).map(([tab, children]) => [tab, h("div", { role: "tabpanel", "aria-label": STUDY_TABS[tab] }, children)]);
-  const [title, summary] = [h("h2"), h("span", { class: "rl-state", role: "status" })];
+  const [title, status] = [h("h2"), statusView()];
+  const showFindings = () => (page.choose({ tab: "overview" }), attention.focus());
+  const answers = answersView([["Runs ›", () => tabs.show("runs")], ["Comparisons ›", () => tabs.show("comparisons")], ["Findings ›", showFindings]]);
   const exporter = h("button", { onclick: () => send("export") }, "Export report");
-  const trouble = h("p", { class: "rl-message rl-failure", role: "alert" });
   const empty = h("div", { class: "rl-empty" }, h("h3", {}, "No runs yet"), h("p", {}, "They appear here once an evaluator has a ", h("code", {}, "run_dir"), " below this folder."));
   const downloads = h("span", { class: "rl-switch" }, h("span", { class: "rl-muted" }, "Table as"), tableButtons(() => content));
-  const body = h("div", {}, parts.attention.element, h("div", { class: "rl-bar-of-tabs" }, tabs.element, downloads), panels.map(([, element]) => element));
+  const body = h("div", {}, h("div", { class: "rl-bar-of-tabs" }, tabs.element, downloads), panels.map(([, element]) => element));
   const onclick = (event) => {
     const number = event.target.closest("[data-open]")?.dataset.open;
     if (number != null) openRun(content.labels[number]);
   };
-  const header = h("header", { class: "rl-header" }, title, summary, h("span", { class: "rl-actions" }, exporter));
-  const root = h("div", { class: "rl rl-live rl-study tex2jax_ignore mathjax_ignore", "data-lm-suppress-shortcuts": "true", onclick }, header, trouble, empty, body);
-  parent.append(root);
+  const header = h("header", { class: "rl-header" }, h("div", { class: "rl-title" }, h("div", {}, title), h("span", { class: "rl-actions" }, exporter)), status.element, answers.element);
+  const root = h("div", { class: "rl rl-live rl-study", onclick }, header, empty, body);
+  const unmount = mountFrame(parent, root, () => Object.values(figures).forEach((figure) => figure.redraw()));
 
   function update() {
-    [title.textContent, summary.textContent] = [content.title, content.summary];
-    trouble.textContent = ui.error || model.get("_trouble");
-    trouble.hidden = !trouble.textContent;
-    [empty.hidden, body.hidden, exporter.hidden] = [!content.isEmpty, content.isEmpty, content.isEmpty];
+    root.dataset.link = kernel.link;
+    setText(title, (title.title = content.title));
+    status.update(studyStatus(kernel.link, ui.error || model.get("_trouble"), content));
+    answers.update(content.answers);
+    [empty.hidden, body.hidden, exporter.hidden] = [!content.isEmpty, content.isEmpty, content.isEmpty || kernel.link !== "live"];
     alone.hidden = Boolean(content.html.comparisons.trim());
     for (const [tab, element] of panels) element.hidden = tab !== ui.tab;
     for (const [name, part] of Object.entries(parts)) part.update(content.html[name]);
@@ -113,25 +129,33 @@ function mountStudy(parent, model, Plotly) {
     },
   };
   for (const each of Object.entries(listeners)) model.on(...each);
-  const unwatch = watchTheme(root, () => Object.values(figures).forEach((figure) => figure.redraw()));
+  kernel.listeners.add(update);
   update();
 
   return () => {
     for (const each of Object.entries(listeners)) model.off(...each);
-    unwatch();
+    kernel.listeners.delete(update);
     opened.update(null);
     for (const figure of Object.values(figures)) figure.dispose();
-    root.remove();
+    unmount();
   };
 }
 
-export default {
-  initialize({ model }) {
-    // Not awaited, because anywidget holds messages back until this function has returned.
-    reconnect(model).then((hadTo) => hadTo && sendCommand(model, "resync")).catch(console.warn);
-  },
+export default () => {
+  const kernel = { link: "live", listeners: new Set() };
+  let connecting;
 
-  async render({ model, el }) {
-    return mountStudy(el, model, await sharedPlotly(model));
-  },
+  function onLink(link) {
+    kernel.link = link;
+    for (const listener of kernel.listeners) listener();
+  }
+
+  return {
+    initialize({ model }) {
+      // Not awaited, because anywidget holds messages back until this function has returned.
+      connecting = connect(model, () => sendCommand(model, "resync"), onLink);
+    },
+
+    render: ({ model, el }) => renderLive(model, el, connecting, (Plotly) => mountStudy(el, model, Plotly, kernel)),
+  };
 };

@@ -1,6 +1,5 @@
 // The tasks side by side, and the switch that shows one of them in every view.
-import { clipped, h, refill, shorten } from "./dom.js";
-import { arrange } from "./plot.js";
+import { arrange, clipped, h, refill, setText, shorten } from "./dom.js";
 
 function showTask(store, task) {
   for (const zoom of Object.values(store.ui.zoom)) delete zoom.yaxis; // another task has other values
@@ -12,7 +11,7 @@ export function taskSwitch(store) {
   const element = h("label", { class: "rl-switch" }, h("span", { class: "rl-muted" }, "Task"), select);
 
   function update() {
-    const names = [store.run.headline, ...store.run.tasks.map(([name]) => name)];
+    const names = [store.run.headline, ...store.run.tasks];
     element.hidden = names.length < 2;
     refill(select, names, () => names.map((name, index) => h("option", { value: name ?? "" }, shorten(name ?? "the env", 36), !index && " (headline)")));
     select.value = store.taskName ?? "";
@@ -34,7 +33,7 @@ function swatch(store, task) {
 }
 
 function table(store, [, headings, rows]) {
-  const known = [store.run.headline, ...store.run.tasks.map(([name]) => name)];
+  const known = [store.run.headline, ...store.run.tasks];
   const line = ([name, cells, range, failure], index) => {
     const isChosen = name === store.taskName;
     const label = known.includes(name) ? h("button", { class: "rl-link", "data-key": `task${index}`, "aria-pressed": String(isChosen) }, clipped(name, 20)) : clipped(name, 20);
@@ -48,7 +47,7 @@ function table(store, [, headings, rows]) {
 }
 
 export function tasksView(store, plots) {
-  const [caption, scroll] = [h("figcaption"), h("div", { class: "rl-scroll" })];
+  const [caption, scroll] = [h("figcaption"), h("div", { class: "rl-scroll", tabindex: 0, role: "region", "aria-label": "Tasks side by side" })];
   const figure = h("figure", { class: "rl-figure" }, caption, scroll);
   const element = h("div", { class: "rl-tasks" });
 
@@ -57,7 +56,7 @@ export function tasksView(store, plots) {
     element.hidden = !taskTable || taskTable[2].length < 2;
     if (element.hidden) return;
     const [title, headings, rows] = taskTable;
-    caption.textContent = title;
+    setText(caption, title);
     element.classList.toggle("rl-many", rows.length > 5 || headings.length > 5 || rows.some(([name]) => name.length > 18));
     element.classList.toggle("rl-crowded", headings.length > 6);
     element.style.setProperty("--rl-name", `${Math.min(50, Math.max(...rows.map(([name]) => name.length))) + 7}ch`);

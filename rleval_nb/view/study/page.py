@@ -10,7 +10,7 @@ from rleval_nb.study import concerns, doubts
 from rleval_nb.study.analysis import Analysis, GroupComparison
 from rleval_nb.view import assets, words
 from rleval_nb.view.figures import Figure
-from rleval_nb.view.study import basis, figures, formats, tables
+from rleval_nb.view.study import answers, basis, figures, formats, tables
 
 _TEXT_ROWS = 20
 
@@ -100,6 +100,7 @@ def content(analysis: Analysis, openable: Container[int]) -> dict[str, Any]:
     html |= {"comparisons": template.comparisons(rows, _method(analysis)), "runs": template.runs()}
     return {
         "summary": summary_line(analysis),
+        "answers": answers.answers(analysis, findings(analysis)),
         "isEmpty": not analysis.scores.runs,
         "labels": [run.label for run in analysis.scores.runs],
         "html": html,

@@ -16,6 +16,7 @@ from rleval_nb.view import assets
 from rleval_nb.view.dashboard import Dashboard
 from rleval_nb.view.display import Presenter
 from rleval_nb.view.report import render_study
+from rleval_nb.view.saved import Bundle
 from rleval_nb.view.study import page
 from rleval_nb.view.widgets import LiveWidget
 
@@ -26,7 +27,7 @@ _REST = 20  # times as long as it has worked, since training may share the inter
 
 class StudyWidget(LiveWidget):
     _esm = assets.script("study_widget.js")
-    _css = assets.static("style.css") + assets.static("study.css")
+    _css = assets.style("study.css")
     _content = traitlets.Unicode().tag(sync=True)
     _opened = traitlets.Dict().tag(sync=True)  # a run's label, and its dashboard's model
     _trouble = traitlets.Unicode().tag(sync=True)
@@ -43,6 +44,13 @@ class StudyWidget(LiveWidget):
     def _content_of(self, analysis: Analysis) -> str:
         openable = {number for number, run in enumerate(analysis.scores.runs) if run.can_open}
         return json.dumps({"title": self._follower.title, **page.content(analysis, openable)}, separators=(",", ":"))
+
+    def _saved_version(self) -> object:
+        return self._content
+
+    def _saved_bundle(self) -> Bundle:
+        caption = "This is the saved summary. Run its cell again for the live view."
+        return page.static_bundle(self._shown, self._follower.title, caption)
 
     def _on_command(self, command: dict[str, Any]) -> None:
         self._chores.append(command)
@@ -73,6 +81,7 @@ class StudyWidget(LiveWidget):
         try:
             if (analysis := self._follower.now()) is not self._shown:
                 self._content, self._shown = self._content_of(analysis), analysis
+            self.saved.refresh()
             self._trouble = ""
         except Exception as error:  # the next look may work, and there is no cell to raise it in
             self._trouble = f"This view could not be brought up to date: {message_of(error)}"

@@ -5,6 +5,7 @@ from os.path import getmtime
 import pytest
 from playwright.sync_api import expect
 
+from tests.view.browser.dashboards import fact
 from tests.view.browser.notebook import screenshot
 
 CHECKED = """
@@ -40,7 +41,7 @@ def expect_verdicts(view):
     expect(view.locator(".rl-episodes td:nth-child(6)")).to_have_text(
         ["no", "not measured", "on the way", "on the way"]
     )
-    expect(view.locator(".rl-tile").filter(has_text="Success")).to_contain_text("67%")
+    expect(fact(view, "Success")).to_contain_text("67%")
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])

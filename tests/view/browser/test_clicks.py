@@ -3,6 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
+from tests.view.browser.dashboards import state, status
 from tests.view.browser.notebook import button, plot, screenshot, trace, wait_for_points
 
 SET_UP = """
@@ -134,7 +135,8 @@ def test_without_the_hook_a_click_waits_for_the_cell_and_says_so(notebook):
     dashboard = book.dashboard(0)
     start_training(book)
     button(dashboard, "Evaluate now").click()
-    expect(button(dashboard, "Evaluate now")).to_contain_text("waiting for the cell")
+    expect(button(dashboard, "Evaluate now")).to_have_text("Waiting…")
+    expect(status(dashboard)).to_contain_text("waiting for the cell")
     expect(dashboard).to_contain_text("No evaluations yet")
     book.touch("stop")
     wait_for_points(dashboard, "returns", "mean", 1)
@@ -168,20 +170,21 @@ def test_progress_cancel_failures_and_an_interrupt_during_a_busy_cell(notebook):
     dashboard = book.dashboard(0)
     start_training(book)
     button(dashboard, "Evaluate now").click()
-    expect(dashboard.get_by_role("status")).to_have_text("Evaluating 2 / 4 episodes")
+    expect(status(dashboard)).to_contain_text("Evaluating2 / 4 episodes")
     wait_for_points(dashboard, "returns", "running", 2)
     assert (
         trace(dashboard, "lengths", "running") == [2, 3]
         and dashboard.locator("progress").evaluate("bar => bar.value") == 0.5
     )
     button(dashboard, "Cancel").click()
-    expect(dashboard.get_by_role("status")).to_have_text("Idle")
+    expect(state(dashboard)).to_have_text("Cancelled")
     expect(plot(dashboard, "returns")).to_have_count(0)
 
     book.touch("fail"), book.touch("go")
     button(dashboard, "Evaluate now").click()
-    dashboard.get_by_text("ValueError: <i>broken</i> env").first.click()
-    expect(dashboard.locator("pre")).to_contain_text("in step")
+    expect(status(dashboard)).to_contain_text("ValueError: <i>broken</i> env")
+    button(dashboard, "Details").click(), dashboard.get_by_text("Traceback", exact=True).click()
+    expect(dashboard.locator("pre:visible")).to_contain_text("in step")
     screenshot(dashboard, "failure")
     assert book.printed(1) == "training"
 

@@ -8,6 +8,8 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.conftest import need
+from tests.view.browser.conftest import ROOT
+from tests.view.browser.dashboards import BETTER, TRUST, answer, card, column, fact, state, status, tab
 from tests.view.browser.notebook import button, click_at, plot, screenshot, trace, wait_for_points
 
 RICH = """
@@ -37,33 +39,27 @@ RICH = """
 BUSY = "print('busy', flush=True)\nwhile not os.path.exists('stop'): time.sleep(0.01)"
 
 
-def tab(dashboard, name):
-    dashboard.get_by_role("tab", name=name).click()
-
-
-def column(dashboard, index):
-    return dashboard.locator(f"tbody td:nth-child({index})")
-
-
 def test_every_interaction_during_a_busy_cell(notebook):
     need("av")
     book = notebook(RICH, BUSY, viewport={"width": 1280, "height": 2200})
     book.run(0)
     book.start(1)
-    dashboard, tiles = book.dashboard(0), book.dashboard(0).locator(".rl-tile")
+    dashboard = book.dashboard(0)
     expect(book.cell(1).locator(".jp-OutputArea")).to_contain_text("busy")
-    expect(tiles.nth(0)).to_contain_text("7.33")
-    expect(tiles.nth(1)).to_contain_text("11.0")
+    expect(dashboard.locator(".rl-answer > strong")).to_have_text(["7.33", "Getting worse", "No warnings"])
+    expect(card(dashboard, BETTER)).to_contain_text("-3.67 since step 2,000")
+    expect(fact(dashboard, "Best")).to_contain_text("11.0")
+    expect(fact(dashboard, "Since start")).to_contain_text("+3.67")
     assert trace(dashboard, "metric: effort", "effort") == [22, 66, 44]
     assert trace(dashboard, "success", "ever") == [pytest.approx(4 / 6)] * 3
     constant = dashboard.locator(".rl-note").filter(has_text="[constant-feature]")
     expect(constant).to_contain_text("feature one (env.transform[0]): constant in training")
-    expect(constant).to_have_text(re.compile("At steps 1,000 to 3,000, in 3 results$"))
+    expect(constant.locator("small")).to_have_text("At steps 1,000 to 3,000, in 3 results")
     screenshot(dashboard, "overview")
 
     click_at(dashboard, "returns", 2000, 18)
     episodes = dashboard.get_by_role("tabpanel", name="Episodes")
-    expect(episodes.locator("h3")).to_contain_text("#2 at training step 2,000")
+    expect(episodes.locator("h3").first).to_contain_text("#2 at training step 2,000")
     expect(column(dashboard, 3)).to_have_text(["6", "9", "12", "15", "18", "6"])
     expect(column(dashboard, 6)).to_have_text(["no", "at the end", "on the way", "on the way", "on the way", "no"])
     button(dashboard, "Return").click(), button(dashboard, "Return").click()
@@ -79,10 +75,9 @@ def test_every_interaction_during_a_busy_cell(notebook):
     screenshot(dashboard, "episodes")
 
     button(dashboard, "Pin as baseline").click()
-    expect(tiles.filter(has_text="Against step 2,000")).to_contain_text("-3.67")
-    expect(tiles.filter(has_text="Against")).to_contain_text("worse (paired)")
+    expect(fact(dashboard, "Since baseline")).to_contain_text(re.compile(r"-3.67.*worse \(paired\); step 2,000"))
     button(dashboard, "Confirm best").click()
-    expect(tiles.filter(has_text="Confirmed")).to_contain_text("12.0")
+    expect(fact(dashboard, "Confirmed")).to_contain_text("12.0")
 
     tab(dashboard, "Normalisers")
     assert plot(dashboard, "inputs").locator(".xtick").first.text_content() == "<b>step"
@@ -92,7 +87,7 @@ def test_every_interaction_during_a_busy_cell(notebook):
     assert plot(dashboard, "mean").evaluate("plot => plot.data.map(each => each.name)") == ["seed"]
 
     # From the keyboard, and with a zoom that an update must keep.
-    dashboard.get_by_role("tab", name="Normalisers").press("ArrowRight")
+    dashboard.get_by_role("tab", name="Normalisers").press("Home")
     expect(dashboard.get_by_role("tab", name="Overview")).to_be_focused()
     box = plot(dashboard, "returns").bounding_box()
     book.page.mouse.move(box["x"] + 200, box["y"] + 60), book.page.mouse.down()
@@ -127,6 +122,12 @@ IMPROVE = """
 """
 
 
+def manual_on(code):
+    row = re.search(rf"^\| `{code}` \| (.*) \| (.*) \|$", (ROOT / "docs/findings.md").read_text(), re.MULTILINE)
+    meaning, cure = (re.sub(r"`|\[|\]\([^)]*\)", "", cell) for cell in row.groups())
+    return [meaning, f"What to do {cure}"]
+
+
 def test_findings_show_once_with_their_steps_and_a_failed_replay_is_no_failure(notebook):
     need("av")
     book = notebook(FINDINGS, IMPROVE, "evaluator.evaluate(linear(bias=5), 500);", "print(len(evaluator.run.failures))")
@@ -135,17 +136,23 @@ def test_findings_show_once_with_their_steps_and_a_failed_replay_is_no_failure(n
     expect(dashboard).to_contain_text("No evaluations yet")
     assert book.run(1) == ""  # the dashboard has the warnings, although it is inside another widget
     expect(dashboard.locator(".rl-warning")).to_have_count(0)
+    expect(answer(dashboard, TRUST)).to_have_text("No warnings")
+    button(dashboard, "Findings").click()
     dashboard.get_by_text("1 earlier warning").click()
     earlier = dashboard.locator(".rl-message").filter(has_text="At steps 100 to 200, in 2 results")
     expect(earlier).to_contain_text("[few-samples]")
     book.run(2)
     expect(dashboard.locator(".rl-warning")).to_contain_text("[static-statistics] At step 500")
     expect(earlier).to_be_visible()  # the fold has stayed open
+    expect(answer(dashboard, TRUST)).to_have_text("1 warning")
+    expect(dashboard.get_by_role("tab", name="Findings")).to_have_text("Findings1")
+    dashboard.locator(".rl-warning").get_by_text("What this means").click()
+    expect(dashboard.locator(".rl-warning details[open] p")).to_have_text(manual_on("static-statistics"))
     screenshot(dashboard, "findings")
 
     tab(dashboard, "Episodes")
     button(dashboard, "Replay episode 0").click()
-    expect(dashboard.locator(".rl-replay")).to_contain_text("No replay This env cannot render")
+    expect(dashboard.locator(".rl-replay")).to_contain_text("No replay. This env cannot render")
     expect(dashboard.locator(".rl-failure")).to_have_count(0)
     screenshot(dashboard, "no-replay")
     assert book.run(3) == "0"
@@ -170,11 +177,10 @@ SLOW = """
 def test_the_cost_names_the_part_that_takes_most_of_the_time(notebook):
     book = notebook(SLOW)
     book.run(0)
-    cost = book.dashboard(0).locator(".rl-tile").filter(has_text="Cost per evaluation")
+    tab(book.dashboard(0), "Findings")
+    cost = book.dashboard(0).locator(".rl-cost:visible")
     expect(cost).to_contain_text(re.compile(r"fast env path, thread.*\d+% in the transform DetectObjects"))
     screenshot(book.dashboard(0), "cost")
-    book.use_theme("dark")
-    screenshot(book.dashboard(0), "cost-dark")
 
 
 def test_each_click_acts_on_what_the_one_before_chose_even_within_a_frame(notebook):
@@ -194,9 +200,9 @@ def test_themes_and_widths(notebook):
     book.run(0)
     dashboard = book.dashboard(0)
     label = plot(dashboard, "returns").locator(".xtick text").first.element_handle()
-    assert label.evaluate("text => getComputedStyle(text).fill") == "rgb(0, 0, 0)"
+    assert label.evaluate("text => getComputedStyle(text).fill") == "rgb(85, 92, 104)"
     book.use_theme("dark")
-    is_light = "plot => getComputedStyle(plot.querySelector('.xtick text')).fill === 'rgb(255, 255, 255)'"
+    is_light = "plot => getComputedStyle(plot.querySelector('.xtick text')).fill === 'rgb(169, 175, 185)'"
     book.page.wait_for_function(is_light, arg=plot(dashboard, "returns").element_handle())
     fits = """root => root.scrollWidth <= root.clientWidth && root.getBoundingClientRect().right <= innerWidth &&
         [...root.querySelectorAll('.js-plotly-plot')]
@@ -235,7 +241,7 @@ def test_two_views_two_evaluators_a_reload_and_shutdown(notebook):
 
     check()
     book.run(4)
-    assert "2 evaluations" in book.outputs(0)[0]["data"]["text/html"]  # the fallback
+    assert "2 evaluations" in book.outputs(0)[1]["data"]["text/html"]  # the summary to be saved
     check()
     book.run(5)
     for index in (0, 1):
@@ -308,7 +314,7 @@ def test_a_stored_run_follows_its_writer_without_torch_or_buttons(notebook, eval
     wait_for_points(dashboard, "returns", "mean", 1)
     writer.evaluate(linear(bias=2))
     wait_for_points(dashboard, "returns", "mean", 2)
-    expect(dashboard.locator("header").get_by_role("button")).to_have_text(["Export report"])
+    expect(dashboard.locator(".rl-title").get_by_role("button")).to_have_text(["Export report"])
     tab(dashboard, "Episodes")
     expect(button(dashboard, "Replay")).to_have_count(0)
     assert book.run(1) == "False"
@@ -354,15 +360,15 @@ def test_a_resumed_run_a_thinned_snapshot_and_a_hang(notebook):
     assert trace(dashboard, "returns", "earlier attempts", "x") == [3000, 4000, 5000]
     assert trace(dashboard, "metric: effort", "effort, earlier") == [60, 120, 40]
     expect(dashboard.locator(".rl-tags > span")).to_have_text(["algo <b>ppo", "seed 1"])
-    expect(dashboard.locator(".rl-tile").filter(has_text="Best so far")).to_contain_text("from an earlier attempt")
+    expect(fact(dashboard, "Best")).to_contain_text("from an earlier attempt")
 
     book.run(2)
-    expect(dashboard.get_by_role("status")).to_contain_text("Hanging")
-    expect(dashboard.locator(".rl-missed")).to_have_text("2 requests skipped")
-    expect(dashboard.locator(".rl-warning")).to_contain_text("in Gated.step (helpers.py")
+    expect(state(dashboard)).to_have_text("Hanging")
+    expect(dashboard.locator(".rl-missed")).to_contain_text("2 requests skipped")
+    expect(status(dashboard)).to_contain_text("in Gated.step (helpers.py")
     screenshot(dashboard, "resumed")
     button(dashboard, "Cancel").click()
-    expect(dashboard.get_by_role("status")).to_have_text("Idle")
+    expect(status(dashboard)).to_contain_text("Cancelled the evaluation at step 7,000.")
 
     click_at(dashboard, "returns", 2000, 8)
     expect(dashboard).to_contain_text("This snapshot was thinned out")

@@ -9,6 +9,7 @@ from playwright.sync_api import expect
 
 from rleval_nb import load_run, report
 from tests.synthetic import SAMPLE, learning_curve, run_of
+from tests.view.browser.dashboards import GOOD, answer, fact
 from tests.view.browser.notebook import button, click_at, plot, screenshot, trace
 
 
@@ -17,13 +18,14 @@ def test_a_report_has_the_scores_first_and_the_dashboards_views(open_report, tmp
     run = load_run(SAMPLE)
     page = open_report(run.to_html(tmp_path / "new" / "report.html"), color_scheme=scheme)
     body = page.locator("body")
-    expect(page.locator(".rl-tile > span")).to_contain_text(["Final", "Best", "Confirmed"])
-    expect(page.locator(".rl-tile > strong")).to_contain_text(["6.00", "9.00", "12.0"])
-    expect(page.locator("h2")).to_have_text(
+    expect(answer(body, GOOD)).to_have_text("6.00")
+    expect(fact(body, "Best").locator("b")).to_have_text("9.00")
+    expect(fact(body, "Confirmed").locator("b")).to_have_text("12.0")
+    expect(page.locator("h2:not(.rl-answer *)")).to_have_text(
         ["Findings", "Curves", "Episodes", "Normalisers", "Evaluations", "Protocol"]
     )
     expect(body).to_contain_text("ValueError: an example")
-    expect(page.locator("body > .rl-details").first).to_contain_text("Sample > VecNormV2")
+    expect(page.locator("main > .rl-details").first).to_contain_text("Sample > VecNormV2")
     page.wait_for_function("() => document.querySelector('video').videoWidth === 48")
     for name in ("returns", "lengths", "success", "baseline"):  # the browser and run.figure bind alike
         drawn = plot(body, name).evaluate("plot => plot.data.map(each => [each.name, each.x, each.y])")
@@ -37,7 +39,7 @@ def test_a_report_has_the_scores_first_and_the_dashboards_views(open_report, tmp
 def test_a_resumed_runs_report_has_one_curve_and_says_what_is_missing(open_report, tmp_path, scheme):
     run = load_run(SAMPLE.with_name("run_format_2"))
     body = open_report(run.to_html(tmp_path / "report.html"), color_scheme=scheme).locator("body")
-    expect(body.locator(".rl-tile").first).to_contain_text("Final7.50")
+    expect(answer(body, GOOD)).to_have_text("7.50")
     expect(body).to_contain_text("2 requests skipped, 1 request replaced, 1 request dropped")
     assert (trace(body, "returns", "mean"), trace(body, "returns", "earlier attempts")) == ([3, 7.5], [9, 6])
     drawn = plot(body, "returns").evaluate("plot => plot.data.map(each => [each.name, each.x, each.y])")

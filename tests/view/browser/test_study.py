@@ -9,6 +9,7 @@ from rleval_nb import Study
 from rleval_nb.view import report
 from tests.study.sweeps import add_results, curves_frame, diverged_sweep, run_with
 from tests.synthetic import write_sb3_log
+from tests.view.browser.dashboards import GOOD, TRUST, answer
 from tests.view.browser.notebook import button, click_at, plot, screenshot, trace
 
 pytestmark = pytest.mark.filterwarnings(r"ignore:(?s).* \[[a-z-]+\]$:UserWarning")
@@ -68,7 +69,8 @@ def test_twelve_groups_and_fifty_tasks_stay_readable(open_report, tmp_path, widt
 def test_a_report_lists_short_runs_first_and_opens_a_runs_own_views(open_report, tmp_path, monkeypatch):
     monkeypatch.setattr(report, "MAX_RUNS", 6)
     page = open_report(Study(diverged_sweep(tmp_path / "runs")).to_html(tmp_path / "report.html"))
-    expect(page.locator(".rl-study > :first-child tbody tr")).to_have_count(5)
+    expect(answer(page, TRUST)).to_have_text("Look at 5 runs")
+    expect(page.locator(".rl-concerns tbody tr")).to_have_count(5)
     expect(page.locator(".rl-verdicts")).to_contain_text("no verdict")
     expect(page.locator("body")).to_contain_text("lacks the own views of 4 runs")
     screenshot(page.locator("body"), "study-diverged")
@@ -107,6 +109,8 @@ def test_the_live_view_follows_a_sweep_and_opens_a_run(notebook, kernel, scheme)
         )
     expect(view.locator(".rl-scores tbody td:first-of-type")).to_contain_text(["31.0", "90.0"])
     assert view.locator(".rl-scores .rl-group i").last.evaluate("e => e.style.background") == colour
+    expect(view.locator(".rl-answer > strong")).to_contain_text(["sac", "Yes"])
+    expect(book.cell(0).locator(".rl-saved")).to_contain_text("90.0")
     screenshot(view, f"study-live-{scheme}")
     if kernel == "ipykernel6":  # where only an evaluator's tick can look for a click
         book.touch("stop")
@@ -115,9 +119,9 @@ def test_the_live_view_follows_a_sweep_and_opens_a_run(notebook, kernel, scheme)
     expect(view.locator(".rl-opened h3").first).to_have_text("sac/2")
     assert trace(view.locator(".rl-opened"), "returns", "mean") == [20, 70, 100]
     add_results(runs[2]._journal, [123], [4000])
-    expect(view.locator(".rl-opened .rl-tile").first).to_contain_text("123.0")
+    expect(answer(view.locator(".rl-opened"), GOOD)).to_contain_text("123.0")
     view.locator(".rl-runs").get_by_role("button", name="a2c/1").click()
-    expect(view.locator(".rl-opened .rl-tile").first).to_contain_text("31.0")
+    expect(answer(view.locator(".rl-opened"), GOOD)).to_contain_text("31.0")
     screenshot(view, f"study-live-run-{scheme}")
     view.get_by_role("tab", name="Comparisons").click()
     expect(view.locator(".rl-verdicts")).to_contain_text("better")
@@ -126,6 +130,6 @@ def test_the_live_view_follows_a_sweep_and_opens_a_run(notebook, kernel, scheme)
     book.touch("stop")
     book.finish()
     book.run(0)  # the earlier view and its run's dashboard end with their output
-    expect(book.cell(0).locator(".rl-scores")).to_contain_text("31.0")
+    expect(view.locator(".rl-scores")).to_contain_text("31.0")
     assert book.run(2) == "False ['rleval-study']"
-    assert "31.0" in book.outputs(0)[0]["data"]["text/html"]
+    assert "31.0" in book.outputs(0)[1]["data"]["text/html"]

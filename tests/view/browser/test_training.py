@@ -7,6 +7,7 @@ from playwright.sync_api import expect
 
 from rleval_nb import load_run
 from tests.conftest import need
+from tests.view.browser.dashboards import GOOD, answer, card, status
 from tests.view.browser.notebook import button, plot, screenshot, trace, wait_for_points
 
 SET_UP = """
@@ -67,7 +68,7 @@ def test_a_whole_run_is_followed_and_stopped_during_a_busy_cell(notebook, open_r
     screenshot(dashboard, "tasks-light")
 
     rows.nth(1).click()
-    expect(dashboard.locator(".rl-tile > strong").first).to_have_text("7.33")
+    expect(answer(dashboard, GOOD)).to_have_text("7.33")
     wait_for_points(dashboard, "metric: cost", "cost", 3)
     assert trace(dashboard, "returns", "mean") == pytest.approx([11 / 3, 5.5, 22 / 3])
     assert not trace(dashboard, "returns", "training return (as collected)")
@@ -78,7 +79,7 @@ def test_a_whole_run_is_followed_and_stopped_during_a_busy_cell(notebook, open_r
     button(dashboard, "Replay episode 2").click()
     expect(dashboard).to_contain_text("The return matches the recorded 8.")
     screenshot(dashboard, "tasks-episodes")
-    dashboard.get_by_label("Task").select_option("nominal")
+    dashboard.get_by_role("combobox", name="Task").select_option("nominal")
     button(dashboard, "Replay episode 2").click()
     expect(dashboard).to_contain_text("The return matches the recorded 16.")
 
@@ -101,7 +102,7 @@ def test_a_whole_run_is_followed_and_stopped_during_a_busy_cell(notebook, open_r
     expect(body.locator(".rl-tasks tbody tr")).to_have_count(3)
     expect(body).to_contain_text("Stop training was pressed")
     for name, task in (("returns", None), ("tasks", None), ("training: entropy", None), ("metric: cost", "<b>heavy")):
-        body.get_by_label("Task").first.select_option(task or "nominal")
+        body.get_by_role("combobox", name="Task").first.select_option(task or "nominal")
         for (label, x, y), each in zip(data_of(body, name), run.figure(name, task).data, strict=True):
             assert (label, x, y) == (each.name, list(each.x), pytest.approx(list(each.y), rel=1e-4))
     with body.page.expect_download() as download:
@@ -169,12 +170,12 @@ def test_checkpoints_bring_their_own_live_dashboard(notebook):
     book = notebook(CHECKPOINTS)
     book.start(0)
     dashboard = book.dashboard(0)
-    expect(dashboard.locator(".rl-header")).to_contain_text("Evaluating checkpoint 3 of 4, 0 / 5 episodes")
+    expect(status(dashboard)).to_contain_text("Evaluatingcheckpoint 3 of 4, 0 / 5 episodes")
     wait_for_points(dashboard, "returns", "mean", 2)
     assert dashboard.locator("progress").evaluate("bar => bar.value") == 0.5
     screenshot(dashboard, "checkpoints")
     book.touch("go")
     book.finish()
-    expect(dashboard.locator(".rl-tile").first).to_contain_text("step 2,000")
+    expect(card(dashboard, GOOD)).to_contain_text("step 2,000")
     wait_for_points(dashboard, "returns", "mean", 4)
     assert trace(dashboard, "returns", "mean") == [4, 8, 12, 16]
