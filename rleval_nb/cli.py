@@ -107,7 +107,14 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0 on success, 1 if a run or a file is at fault, and 130 on an interrupt. Bad usage exits with 2."""
+    """Reads stored runs from a terminal, and opens the demo.
+
+    Given the folders of single runs, ``rleval show`` prints a row for each, and below that their tasks, metrics,
+    training return and reason for stopping. Given folders of runs, or any option of a study, it prints their study.
+    ``rleval report`` writes a run's own report for one run, and the report of a study otherwise.
+
+    The exit code is 0 on success, 1 if a run or a file is at fault, 2 for bad usage, and 130 after an interrupt.
+    """
     arguments = _parser().parse_args(argv)
     try:
         with warnings.catch_warnings():

@@ -15,7 +15,14 @@ _UNEVEN_ENDS = 0.25  # of the furthest step
 
 @dataclass(frozen=True)
 class Comparison:
-    """``difference`` is a minus b. ``interval`` is None if either side has a single sample."""
+    """Says whether ``a`` scored higher than ``b``. ``compare`` and ``Study.compare`` return one.
+
+    Attributes:
+        difference: This is the mean score of ``a`` minus that of ``b``.
+        interval: This is the 95% interval of the difference, or None if a side has only one episode or run.
+        paired: This is true if the episodes were compared seed by seed.
+        warnings: These strings give the reasons why the comparison may mislead. Each ends with its ``[code]``.
+    """
 
     difference: float
     interval: stats.Interval | None
@@ -24,6 +31,7 @@ class Comparison:
 
     @property
     def verdict(self) -> Literal["better", "worse", "inconclusive"]:
+        """This is ``"better"`` or ``"worse"`` if the interval excludes zero, and otherwise ``"inconclusive"``."""
         if self.interval is None or self.interval[0] <= 0 <= self.interval[1]:
             return "inconclusive"
         return "better" if self.difference > 0 else "worse"

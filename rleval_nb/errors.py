@@ -10,7 +10,11 @@ BLAMES_STATISTICS = "_rleval_blames_statistics"
 
 
 class EvaluationError(RuntimeError):
-    """An evaluation gave no number. The message says why."""
+    """Says that an evaluation gave no score, or that a snapshot cannot be taken or used. The message says why.
+
+    It is a ``RuntimeError``. Blocking calls such as ``evaluate``, ``confirm`` and ``replay`` raise it. An evaluation
+    that fails in the background gives a warning instead, so it never stops training.
+    """
 
 
 class WorkerError(EvaluationError):

@@ -45,54 +45,76 @@ if TYPE_CHECKING:
 
 
 class Evaluator(Wiring):
-    """Scores copies of a policy in the background while it trains. Display it for a live dashboard.
+    """Scores copies of a policy in the background while it trains. Display it in a notebook for a live dashboard.
+
+    As a context manager, it waits for pending evaluations at the end of the block, and then shuts down.
 
     Args:
-        env: A function that builds a TorchRL env, a Gymnasium env or a VecEnv (best), a Gymnasium id, or an env.
-            Or a Task, or a dict from names to any of these. Each snapshot is scored on all. The first is the headline.
-        policy: The live policy, which is only read: a TensorDictModule, an nn.Module, a callable on a tensordict, or
-            a Stable-Baselines3 model. With ``act``, any state, such as a table or a tuple of networks, or None.
-        act: Called as ``act(copy_of_policy, observation)``, or ``act(observation)`` without a policy, for one action.
-            If it names them, it also gets ``info``, ``deterministic`` and ``memory``, a dict for the episode.
-        batched: Whether ``act`` takes and gives tensors with a row for each episode.
-        policy_factory: In place of ``policy``, a function from the TorchRL env to a new policy.
-        train_env: The training env or collector, whose normalisers each snapshot captures, and whose layers
-            are compared with the evaluation env's. For a Stable-Baselines3 model, the default is its env.
-        every: With ``tick``, evaluate each time the step crosses a multiple of this.
-        num_trajectories, max_steps, seed: The number of episodes and their cap. Episode i starts from ``seed + i``.
-        num_envs: How many episodes run side by side. The default is equal rounds of at most 32, and one at a
-            time for an ``act`` that is not batched.
-        backend, num_workers: "thread", "process" or "ray", and how many processes or actors share the episodes.
-        busy_policy: A trigger_eval or tick while an evaluation runs waits and replaces the one that was waiting
-            ("latest"), waits in line ("queue"), is dropped ("skip"), or makes trigger_eval raise ("error").
-        run_dir, name: A folder that stores the run, and its label. Giving the folder again continues the run.
-        logger, on_result: Get each result on the background thread: through ``log_scalar``, and as a TensorDict.
-        success_key: The entry of the env, or the key of its ``info``, that marks success.
-        reset_options: What Gymnasium's ``reset`` gets as ``options``.
-        info_metrics: Maps a key of ``info``, or an entry of the env, to "sum", "mean", "min", "max" or "last" over an
-            episode's steps. Each becomes a key of the result, with an interval in the views.
-        timeout: The seconds after which the evaluation of a task fails.
-        best_by: The result's key, without the prefix, that ``run.best`` and ``should_stop`` go by. Higher is better.
-        tags: A dict of strings and numbers that describes the run. None leaves those of a stored run.
-        keep_best, keep_mb: Snapshots are kept of so many best results, the latest and the pinned, and of others
-            while those fit in so many megabytes. None means 3 and 100, or what a stored run was last given.
-        feature_names: ``{key: names}`` for normalised keys. A plain list is for "observation".
-        kernel_hook: Whether clicks may pass a busy cell.
-        mute: The codes of findings to leave out. Each warning and note ends with its ``[code]``.
-        exploration_type, device: TorchRL's ExplorationType or its name, and where the copy of the policy runs.
-        reward_keys, done_keys: The entries to sum, and entries that end an episode earlier than the env's own.
-        metrics_fn: Maps a padded ("episode", "time") batch, with ("collector", "mask"), to a dict of numbers.
-        log_prefix: The start of each key of a result.
-        dump_video: Whether each transform with a ``dump``, such as a VideoRecorder, is dumped after each evaluation.
-        weight_sync_schemes: TorchRL's schemes by model id, to carry weights to worker processes.
-        init_fn, num_gpus, ray_kwargs: A function that runs first in each worker, and the options of each Ray actor.
-        frames_per_batch, collector_cls, collector_kwargs, episode_sampling: Unused, for programs written for TorchRL.
+        env: This is what the policy is scored on. Give a Gymnasium id, or a function that builds a Gymnasium env, a
+            TorchRL env or a ``VecEnv``. The worker calls it once for each episode that runs side by side. An env
+            instance works too: it plays alone, is never closed, and is copied if training may be using it. You can also
+            give a ``Task``, or a dict from names to any of these, whose first entry is the headline task.
+        policy: This is the live policy, which is only ever read. It can be a Stable-Baselines3 model, a
+            ``TensorDictModule``, a callable on a tensordict, or an ``nn.Module`` from a batch of observations to
+            actions. With ``act``, it is any state, such as a table or a tuple of networks, or None.
+        act: This function returns one action. It is called as ``act(copy_of_policy, observation)``, or without a policy
+            as ``act(observation)``. It also gets ``info``, ``deterministic`` and ``memory`` if it names them.
+        batched: If true, ``act`` takes and returns tensors with a row for each episode.
+        policy_factory: In place of ``policy``, this function builds a new policy from the TorchRL env.
+        train_env: This is the training env or collector. Each snapshot captures its normalisers, and its wrappers are
+            compared with the evaluation env's. For a Stable-Baselines3 model, the default is the model's env.
+        every: ``tick`` starts an evaluation each time the step crosses a multiple of this number.
+        num_trajectories: Each evaluation plays this many episodes.
+        max_steps: An episode is cut off after this many steps, unless the env ends it sooner.
+        seed: Episode ``i`` starts from the seed ``seed + i``.
+        num_envs: This many episodes run side by side. The default is equal rounds of at most 32, or one at a time for
+            an ``act`` that is not batched. A batched env keeps its own size, unless that is one.
+        backend: Episodes are played on a ``"thread"``, in a worker ``"process"``, or by ``"ray"`` actors.
+        num_workers: This many processes or Ray actors share the episodes.
+        busy_policy: This decides what becomes of a request while another runs. With ``"latest"`` it waits, and replaces
+            the one that was waiting. With ``"queue"`` it waits in line. With ``"skip"`` it is dropped. With
+            ``"error"``, ``trigger_eval`` raises and ``tick`` skips.
+        run_dir: The run is stored in this folder. Giving the same folder again continues the run.
+        name: This labels the run in the dashboard and in reports. A study groups runs by it.
+        tags: This dict of strings and numbers describes the run. None keeps the tags of a stored run.
+        logger: This TorchRL logger gets each result but confirmations through ``log_scalar``, at the snapshot's step.
+            It is called on the background thread.
+        success_key: This key of ``info``, or entry of a TorchRL env, marks success.
+        reset_options: Gymnasium's ``reset`` gets these as its ``options``.
+        info_metrics: This maps keys of ``info``, or entries of a TorchRL env, to ``"sum"``, ``"mean"``, ``"min"``,
+            ``"max"`` or ``"last"`` over an episode's steps. Each becomes a key of the result.
+        timeout: The evaluation of a task fails after this many seconds.
+        best_by: ``run.best`` and ``should_stop`` go by this key of the result, without its prefix. Higher is better.
+        keep_best: The snapshots of this many best results are kept. None means 3, or a stored run's own setting.
+        keep_mb: Further snapshots are kept while they fit in this many megabytes. None means 100, or a stored run's own
+            setting.
+        feature_names: This dict names the features of each normalised key. A plain list is for ``"observation"``.
+        kernel_hook: If true, the dashboard's buttons work while a cell is running.
+        mute: Warnings and notes with these codes are left out.
+        exploration_type: This is a TorchRL ``ExplorationType`` or its name. Pass ``"random"`` to sample actions.
+        device: The copy of the policy runs on this device. The default is the policy's own.
+        reward_keys: These entries are summed as the reward. The default stands for the env's own, however nested.
+        done_keys: These entries end an episode. They can only end it earlier than the env does.
+        metrics_fn: This function returns a dict of custom metrics. It gets a padded tensordict with the dimensions
+            ``("episode", "time")``, in which ``("collector", "mask")`` marks the real steps.
+        on_result: This function gets each result but confirmations as a flat ``TensorDict``, on the background thread.
+        log_prefix: Each key of a result starts with this.
+        dump_video: If true, each transform with a ``dump``, such as a ``VideoRecorder``, is dumped after an evaluation.
+        weight_sync_schemes: This maps model ids to TorchRL's schemes, which then carry the weights to worker processes.
+        init_fn: This function runs first in each worker.
+        num_gpus: Each Ray actor reserves this many GPUs.
+        ray_kwargs: Each Ray actor gets these further options.
+        frames_per_batch: This is unused, and accepted for programs written for TorchRL's evaluator.
+        collector_cls: This is unused too. A class of your own gives a warning.
+        collector_kwargs: These are unused too. One that could have changed the result gives a warning.
+        episode_sampling: This is unused too. ``"first_done"`` gives a warning.
 
     Raises:
-        TypeError, ValueError: An argument is wrong. The message names it.
-        EvaluationError: ``policy`` cannot be copied apart from the original, training has an unknown VecEnv wrapper,
-            or ``env`` is the model's own.
-        RuntimeError: ``run_dir`` is damaged, foreign, or being written by another process.
+        TypeError: An argument has the wrong type. The message names it.
+        ValueError: An argument has a value that is not allowed. The message names it.
+        EvaluationError: ``policy`` cannot be copied apart from the original, training has an unknown ``VecEnv``
+            wrapper, or ``env`` is the model's own env.
+        RuntimeError: ``run_dir`` is damaged, belongs to another program, or is being written by another process.
     """
 
     def __init__(
@@ -218,26 +240,31 @@ class Evaluator(Wiring):
 
     @property
     def run(self) -> Run:
-        """Every result and failure so far."""
+        """This is the ``Run``, which holds every result and failure so far."""
         return self._run
 
     @property
     def pending(self) -> bool:
-        """Whether anything is running or waiting."""
+        """This is true while any request is running or waiting."""
         return self._engine.pending
 
     def evaluate(
         self, weights: WeightsLike | None = None, step: int | None = None, *, weights_dict: WeightsDict | None = None
     ) -> Result:
-        """Evaluates, waits, and returns the Result. An interrupt cancels it.
+        """Evaluates the policy, waits, and returns the ``Result``. A keyboard interrupt cancels the evaluation.
 
         Args:
-            weights: Another policy, a TensorDict, a state dict or a Snapshot. None means ``policy`` as it is now.
-            step: The training step. None means the last one given. Until one is given, steps count requests.
-            weights_dict: Weights by model id, such as "policy" or "env.transform[0]". It wins over ``train_env``.
+            weights: This is another policy, a ``TensorDict``, a state dict or a ``Snapshot``. None means ``policy`` as
+                it is now or, with ``policy_factory``, the weights given last. A ``Snapshot`` brings its own normaliser
+                statistics and step. Other weights get the current statistics of ``train_env``, and any extra state that
+                they lack comes from ``policy``, with a warning.
+            step: This is the training step, which may repeat. None means the last step given to any call, unless that
+                came with a ``Snapshot``. Until one is given, steps count the requests.
+            weights_dict: This maps model ids, such as ``"policy"`` or ``"env.transform[0]"``, to their weights. It
+                takes precedence over ``train_env``.
 
         Raises:
-            EvaluationError: There is no number. The message says why, and ``run.failures`` keeps it.
+            EvaluationError: The evaluation gave no score. The message says why, and ``run.failures`` keeps it.
         """
         given, step = self._given(weights, step, weights_dict, "evaluate")
         return Result(self._call(Score.of(self._sources, given, step, self._tasks)))
@@ -245,13 +272,20 @@ class Evaluator(Wiring):
     def trigger_eval(
         self, weights: WeightsLike | None = None, step: int | None = None, *, weights_dict: WeightsDict | None = None
     ) -> bool:
-        """Copies the weights and evaluates them in the background. It takes the arguments of ``evaluate``.
+        """Copies the weights, starts to evaluate them in the background, and returns at once.
+
+        ``poll`` and ``wait`` give the result. A failure becomes a warning at a later call.
+
+        Args:
+            weights: These are the weights to score, as for ``evaluate``.
+            step: This is the training step, as for ``evaluate``.
+            weights_dict: These are weights by model id, as for ``evaluate``.
 
         Returns:
-            Whether the busy policy accepted it. ``poll`` and ``wait`` give the result. A failure becomes a warning.
+            It returns whether the busy policy accepted the request.
 
         Raises:
-            RuntimeError: An evaluation is pending, and ``busy_policy`` is "error".
+            RuntimeError: An evaluation is pending, and ``busy_policy`` is ``"error"``.
         """
         self._warn()
         admission, (given, step) = "accept", self._given(weights, step, weights_dict, "trigger_eval")
@@ -269,18 +303,20 @@ class Evaluator(Wiring):
         return admission == "accept"
 
     def tick(self, step: int, batch: object = None, scalars: Mapping[Any, Any] | TensorDictBase | None = None) -> None:
-        """The one line in a training loop: notes the ``step``, evaluates if ``every`` says so, and serves a click.
+        """Tells the evaluator how far training is, and starts an evaluation if ``every`` or a click asks for one.
 
-        It does not wait: results go to ``run``, and failures become warnings.
+        It never waits. Results go to ``run``, and failures become warnings. It makes one request however many multiples
+        of ``every`` the step has crossed.
 
         Args:
-            step: A whole number.
-            batch: A TorchRL batch, or the ``info`` of an env with RecordEpisodeStatistics. Give each once, in order.
-                The episodes that end in it become the training return.
-            scalars: Names with numbers or tensors, such as losses. Each gets a curve, and ``run.training()`` has them.
+            step: This is the training step, as a whole number.
+            batch: This is a TorchRL batch, or the ``info`` of an env with ``RecordEpisodeStatistics``. The episodes
+                that end in it give the training return. Give each batch once, in order.
+            scalars: This maps names to numbers or tensors, such as losses. Each name gets a curve.
 
         Raises:
-            TypeError, ValueError: An argument is of a wrong kind. A single value that cannot be read is a warning.
+            TypeError: An argument has the wrong type. A single value that cannot be read is only a warning.
+            ValueError: The step is negative or not whole.
         """
         if type(step) is not int or not 0 <= step <= options.MAX_WHOLE:
             step = options.whole_number("step", step, 0)
@@ -306,14 +342,14 @@ class Evaluator(Wiring):
             buttons.serve_clicks()
 
     def should_stop(self, target: float | None = None, patience: int | None = None) -> bool:
-        """Whether the training loop should end. It never waits, and ``run.stop_reason`` says why it should.
+        """Returns whether the training loop should end. It never waits, and ``run.stop_reason`` gives the reason.
 
-        It is also true once "Stop training" is pressed, which the dashboard shows from the first call on.
+        It is also true once you press "Stop training", which the dashboard shows from the first call on.
 
         Args:
-            target: A value of ``best_by``. A result that reaches it is scored again in the background on 100 fresh
-                seeds, and is confirmed if the lower end of that interval reaches it too.
-            patience: How many evaluations in a row may bring no new best.
+            target: Training should end once ``best_by`` is confirmed at this value. A result that reaches it is scored
+                again in the background on 100 fresh seeds, and the lower end of that interval must reach it too.
+            patience: Training should end once this many evaluations in a row have brought no new best.
         """
         target, patience = options.check_target(target), options.optional_number("patience", patience, 1)
         self._buttons.look_for_commands()
@@ -324,10 +360,14 @@ class Evaluator(Wiring):
         return stops
 
     def callback(self, target: float | None = None, patience: int | None = None) -> BaseCallback:
-        """A callback for the ``learn`` of the Stable-Baselines3 model that this evaluates.
+        """Returns a callback for the ``learn`` method of the Stable-Baselines3 model that is being evaluated.
 
-        It ticks with the training returns and the logger's scalars, ends training when ``should_stop(target,
-        patience)`` says so, waits for the final policy's score, and writes results to the model's logger.
+        The callback ticks with the training returns and the logger's scalars, and writes results to the model's logger.
+        At the end of training it evaluates the final policy, and waits for that score.
+
+        Args:
+            target: Training ends once this score is confirmed, as for ``should_stop``.
+            patience: Training ends after this many evaluations without a new best, as for ``should_stop``.
         """
         require_extra("stable_baselines3", "sb3", "callback()")
         from rleval_nb.sb3_callback import Calls, EvaluatorCallback
@@ -344,21 +384,30 @@ class Evaluator(Wiring):
     ) -> list[Result]:
         """Scores saved weights in the order of their steps, one file in memory at a time, and returns the results.
 
-        A file that gives no number is a warning and an entry of ``run.failures``. A notebook gets the dashboard.
+        A file that gives no score becomes a warning and an entry of ``run.failures``. A notebook shows the dashboard.
 
         Args:
-            paths: A pattern such as "ckpt/*.pt", a folder, or a list of files.
-            load: Gives what ``weights`` or ``weights_dict`` takes. The default reads a Snapshot, safetensors, a state
-                dict with ``weights_only=True``, the policy in a Stable-Baselines3 zip, or a NumPy array.
-            step: Gives a file's step. The default is the number that its name calls a step, or else the last.
+            paths: This is a pattern such as ``"ckpt/*.pt"``, a folder, or a list of files.
+            load: This function reads a ``Path``, and returns what ``evaluate`` takes as ``weights`` or
+                ``weights_dict``. The default reads a ``Snapshot``, safetensors, a state dict with
+                ``weights_only=True``, the policy in a Stable-Baselines3 zip, or a NumPy array.
+            step: This function gives the step of a ``Path``. The default takes the number that the file's name calls a
+                step, or else its last number.
 
         Raises:
-            FileNotFoundError, ValueError: There is no file, or none has a step.
+            FileNotFoundError: No file was found.
+            ValueError: No file has a step.
         """
         return self._score_series(Series(paths, load, step))
 
     def poll(self, timeout: float | None = 0) -> Result | None:
-        """The oldest unread result of a ``trigger_eval``, or None if none comes within ``timeout`` seconds."""
+        """Returns the oldest unread result of a ``trigger_eval``, or None if there is none.
+
+        The results of ticks and clicks are only in ``run``.
+
+        Args:
+            timeout: It waits this many seconds for a result. None waits for as long as anything is pending.
+        """
         engine = self._engine
         engine.wait_until(lambda: bool(engine.unread) or not engine.pending, timeout, self._meanwhile)
         self._warn()
@@ -367,18 +416,25 @@ class Evaluator(Wiring):
         return None
 
     def wait(self, timeout: float | None = None) -> Result | None:
-        """Blocks until idle, or for ``timeout`` seconds, and returns ``poll()``. A tick's result is ``run.latest``."""
+        """Waits until nothing is running or waiting, and returns ``poll()``. For a tick's result, use ``run.latest``.
+
+        Args:
+            timeout: It waits at most this many seconds. None sets no limit.
+        """
         self._wait(timeout)
         return self.poll()
 
     def cancel(self) -> None:
-        """Drops whatever is running or waiting, within one env step."""
+        """Drops every request that is running or waiting. A running one ends within one env step."""
         self._buttons.cancel()
 
     def shutdown(self, timeout: float | None = 5) -> None:
-        """Releases the workers, and turns the dashboard into a summary. A later request still works.
+        """Releases the workers, and turns the dashboard into a static summary. A later request still works.
 
-        What is pending gets ``timeout`` seconds, and is then dropped. It warns of that, and of all else unheard.
+        It also raises any warnings that have not been raised yet.
+
+        Args:
+            timeout: Pending evaluations get this many seconds, and are then dropped with a warning.
         """
         self._end("shutdown() was called", options.check_timeout(timeout))
 
@@ -394,15 +450,23 @@ class Evaluator(Wiring):
             self._end("its with block was left on an error", 5, waits=False)
 
     def snapshot(self) -> Snapshot:
-        """The weights and statistics as they are now. Raises EvaluationError if they cannot be read."""
+        """Returns a ``Snapshot`` of the weights and normaliser statistics as they are now, without evaluating it.
+
+        Raises:
+            EvaluationError: They cannot be read.
+        """
         return self._sources.capture(Given(), self._sources.step)
 
     def confirm(self, result: Result | None = None, num_trajectories: int = CONFIRMATION_EPISODES) -> Result:
-        """Scores the snapshot of ``result``, the best by default, under its settings on ``num_trajectories`` new seeds.
+        """Scores a result's snapshot again, with the same settings, on seeds that the run has not used.
+
+        Args:
+            result: This is the result to confirm. The default is ``run.best``.
+            num_trajectories: The confirmation plays this many episodes.
 
         Returns:
-            A Result that is in ``run.results``, but stays out of the curve, of ``best`` and of loggers.
-            All tasks are scored, and it is that of the task which ``result`` is of.
+            It returns a ``Result`` for the task that ``result`` belongs to, although all tasks are scored. That result
+            is in ``run.results``, but stays out of the learning curve, ``run.best`` and loggers.
 
         Raises:
             EvaluationError: There is no result yet, its snapshot was not kept, or the evaluation failed.
@@ -416,14 +480,16 @@ class Evaluator(Wiring):
         return Result(own)
 
     def replay(self, result: Result, episode: int) -> ReplayResult:
-        """Plays the episode of ``result`` with this index again, from its snapshot and seed.
+        """Plays one episode again from its snapshot and its seed, and returns a ``ReplayResult`` with the video.
 
-        Returns:
-            Its ``frames``, ``rewards`` and ``video``, and ``warnings`` if its return differs from the recorded one.
+        Args:
+            result: The episode belongs to this result.
+            episode: This is the episode's index in the result, from 0.
 
         Raises:
-            EvaluationError: The snapshot was not kept, or the env cannot render.
-            IndexError, ImportError: There is no such episode, or the video extra is not installed.
+            EvaluationError: The snapshot was not kept, or the env cannot render. ``run.failures`` does not list this.
+            IndexError: There is no such episode.
+            ImportError: The ``video`` extra is not installed.
         """
         chosen, index = self._run._find(result), options.whole_number("episode", episode, 0)
         request = Replay.of(self._journal, chosen, index, self._tasks)
@@ -440,10 +506,17 @@ class Evaluator(Wiring):
         weights_dict: WeightsDict | None = None,
         seed: int | None = None,
     ) -> TensorDictBase:
-        """As ``evaluate`` on the headline, from another first ``seed`` if one is given. Nothing is recorded or logged.
+        """Plays the headline task and returns its episodes, as TorchRL's evaluator does. Nothing is recorded or logged.
+
+        Args:
+            weights: These are the weights to score, as for ``evaluate``.
+            step: This is the training step, as for ``evaluate``.
+            weights_dict: These are weights by model id, as for ``evaluate``.
+            seed: The first episode starts from this seed. The default is the task's own.
 
         Returns:
-            As in TorchRL, a row for each episode: "episode_reward", "episode_length", "truncated" and "env_index".
+            It returns a tensordict with a row for each episode, and the entries ``"episode_reward"``,
+            ``"episode_length"``, ``"truncated"`` and ``"env_index"``.
 
         Raises:
             RuntimeError: An evaluation is pending.
@@ -464,7 +537,11 @@ class Evaluator(Wiring):
 
     @staticmethod
     def extract_weights(policy: nn.Module) -> TensorDictBase:
-        """A detached CPU copy of the parameters and buffers of ``policy``, or of a normaliser's statistics."""
+        """Returns a detached CPU copy of a module's parameters and buffers, as a ``TensorDict``.
+
+        Args:
+            policy: This is the module to copy. For a normaliser, the copy includes its statistics.
+        """
         weights = TensorDict.from_module(policy).data.clone().cpu()
         if kind_of(policy) and type(policy).get_extra_state is not nn.Module.get_extra_state:
             weights["__extra_state__"] = TensorDict(policy.get_extra_state() or {}).clone().cpu()
@@ -475,12 +552,23 @@ class Evaluator(Wiring):
             raise RuntimeError(f"{refusal}. Call wait() and poll() first.")
 
     def state_dict(self) -> dict[str, Any]:
-        """The step counters, for a checkpoint. Raises RuntimeError while anything is pending or unread."""
+        """Returns the evaluator's step counters, for you to save with a training checkpoint.
+
+        Raises:
+            RuntimeError: An evaluation is pending, or a result of ``trigger_eval`` is unread.
+        """
         self._check_settled("Evaluator checkpointing requires no pending, queued, or unread results")
         return {"step_counter": self._engine.count, "step": self._sources.step, "ticked": self._ticked or 0}
 
     def load_state_dict(self, state_dict: Mapping[str, object]) -> None:
-        """Restores the counters from a ``state_dict``. Raises RuntimeError while anything is pending or unread."""
+        """Restores the step counters when training resumes from a checkpoint.
+
+        Args:
+            state_dict: This is what ``state_dict`` returned.
+
+        Raises:
+            RuntimeError: An evaluation is pending, or a result of ``trigger_eval`` is unread.
+        """
         self._check_settled("Evaluator state cannot be restored while evaluation work is pending, queued, or unread")
         count, ticked = (options.whole_number(name, state_dict.get(name, 0), 0) for name in ("step_counter", "ticked"))
         step = options.optional_number("step", state_dict.get("step"), 0)
@@ -490,7 +578,7 @@ class Evaluator(Wiring):
         self._tracker.rewind(ticked + 1)
 
     def dashboard(self) -> Dashboard:
-        """The live widget, which is also what displaying the evaluator shows."""
+        """Returns the live widget, which is also what displaying the evaluator shows."""
         return self._presenter.dashboard()
 
     def _ipython_display_(self) -> None:

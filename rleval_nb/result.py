@@ -96,13 +96,26 @@ def named_findings(evaluation: Evaluation, notes: bool) -> list[str]:
 
 
 class Result(dict[str, Any]):
-    """A dict of numbers under TorchRL's keys, such as "eval/reward". It is a copy: the run never changes with it.
+    """Holds the scores of one evaluation. It is a copy, so changing it does not change the run.
+
+    A result is a dict of Python numbers. It always has ``eval/reward``, ``eval/reward_std``, ``eval/episode_length``,
+    ``eval/num_episodes``, ``eval/fps`` and ``eval/step``, and any metrics of your own. With ``success_key``, it also
+    has ``eval/success_rate`` for success at any step and ``eval/success_rate_at_end``, if any episode measured them.
+    Several agents add ``eval/reward/<group>`` and ``eval/reward/<group>/<agent>``. With several tasks, the result is
+    the headline task's, and the others add ``eval/<task>/<key>``.
 
     Attributes:
-        id, step, mean: Its identity in the run, the step of its snapshot, and the mean return.
-        returns, lengths, seeds, terminated, truncated: Arrays in episode order.
-        warnings, notes: Strings that end with a ``[code]``. A warning says that the number may be wrong.
-        confirms: For a confirmation, the id of the result that it confirms.
+        id: This number identifies the result in its run. Steps may repeat, but ids do not.
+        step: This is the training step of the snapshot that was scored.
+        mean: This is the mean return over the episodes.
+        returns: This array has the return of each episode, in order.
+        lengths: This array has the number of steps in each episode.
+        seeds: This array has the seed of each episode.
+        terminated: This array says for each episode whether it reached a terminal state.
+        truncated: This array says for each episode whether it was cut off, as by a time limit.
+        warnings: This lists the reasons why the score may be wrong. Each string ends with its ``[code]``.
+        notes: This lists the findings that need no action, in the same form.
+        confirms: For a confirmation, this is the id of the result that it confirms. Otherwise it is None.
     """
 
     def __init__(
@@ -129,13 +142,20 @@ class Result(dict[str, Any]):
 
     @property
     def tasks(self) -> dict[str, "Result"]:
-        """Each named task's own Result, the headline's first. A task that failed has none."""
+        """This maps each task's name to its own ``Result``, with the headline task first.
+
+        A task that failed is missing, and the dict is empty if the env has no name.
+        """
         parts = (replace(self._evaluation, other_tasks=()), *self._evaluation.other_tasks)
         return {each.task: Result(each, self._whole) for each in parts if each.task is not None}
 
     @cached_property
     def normalizers(self) -> list[Normalizer]:
-        """Items with ``model_id``, ``key``, ``count``, ``loc`` and ``scale``. Large ones are read from the snapshot."""
+        """This lists the normaliser statistics that were applied, with an item for each normalised key.
+
+        An item has a ``model_id``, a ``key``, a sample ``count``, and the ``loc`` and ``scale`` that were applied as
+        ``(x - loc) / scale``. Large statistics are read from the result's snapshot.
+        """
         own = self._evaluation.normalizers
         if self._whole is None or all(each.whole_shape is None for each in own):
             return list(own)
@@ -144,27 +164,38 @@ class Result(dict[str, Any]):
 
     @property
     def interval(self) -> stats.Interval | None:
-        """The 95% t interval of the mean, or None for a single episode."""
+        """This is the 95% t interval of the mean return as ``(low, high)``, or None for a single episode."""
         return self._evaluation.interval
 
     @property
     def agent_returns(self) -> dict[str, np.ndarray]:
-        """For each group of agents, the returns by episode and agent."""
+        """This maps each group of agents to an array of returns, with a row for each episode and a column per agent."""
         return {group: returns.copy() for group, returns in self._evaluation.agent_returns.items()}
 
     @property
     def settings(self) -> dict[str, Any]:
-        """What the number means: the env, the seeds, the cap on steps and so on."""
+        """This dict says what was measured: the env, the seeds, the limit on steps and the other settings."""
         return copy.deepcopy(dict(self._evaluation.settings))
 
     @property
     def provenance(self) -> dict[str, Any]:
-        """How it was computed: the sources of weights and statistics, the path, the batch size, the checks."""
+        """This dict says how the result was computed.
+
+        ``weights`` and ``statistics`` name the sources of those. ``path`` and ``path_reason`` say how the episodes were
+        played, and ``batch_size``, ``device`` and ``backend`` say where. ``checks`` has the verdict of each check.
+        """
         return copy.deepcopy(dict(self._evaluation.provenance))
 
 
 class ReplayResult:
-    """One episode played again. ``warnings`` says so if its return differs from the recorded one."""
+    """Holds one episode that ``Evaluator.replay`` played again. Display it in a notebook to watch the video.
+
+    Attributes:
+        video: These are the bytes of the video, as H.264 in an MP4 file.
+        media_type: This is the media type of the video, ``"video/mp4"``.
+        rewards: This array has the reward of each step.
+        warnings: This list has a warning if the return differs from the recorded one, and is otherwise empty.
+    """
 
     def __init__(self, recording: Recording, mute: Set[str]) -> None:
         self._recording = recording
@@ -175,7 +206,10 @@ class ReplayResult:
 
     @cached_property
     def frames(self) -> np.ndarray:
-        """RGB frames, decoded from the video: (frame, height, width, 3). The first shows the reset."""
+        """This array has the video's RGB frames, with the shape ``(frames, height, width, 3)``.
+
+        The first frame shows the env after its reset.
+        """
         require_extra("av", "video", "Decoding a replay")
         return movies.decode(self.video)
 

@@ -27,9 +27,10 @@ if TYPE_CHECKING:
 
 
 class Run:
-    """The history of an evaluator, from ``evaluator.run`` or ``load_run``. Display it for its dashboard.
+    """Holds the history of one training run. Get it from ``evaluator.run`` or ``load_run``.
 
-    Methods that take a result raise TypeError for anything else, and ValueError for one of another run.
+    Display it in a notebook for its dashboard. Methods that take a result raise ``TypeError`` for anything else, and
+    ``ValueError`` for a result of another run.
     """
 
     def __init__(self, journal: Journal) -> None:
@@ -77,53 +78,64 @@ class Run:
 
     @property
     def name(self) -> str:
-        """The label in views and reports."""
+        """This is the run's label in the dashboard, in reports and in studies."""
         return self._journal.history.name
 
     @property
     def tags(self) -> dict[str, str | float]:
-        """The strings and numbers that describe it."""
+        """This is the dict of strings and numbers that describes the run."""
         return dict(self._history.opening.tags)
 
     @property
     def results(self) -> list[Result]:
-        """All results, oldest first. A confirmation has the id that it confirms in ``confirms``."""
+        """This lists all results, oldest first. It includes confirmations, whose ``confirms`` is not None."""
         return [self._result(evaluation) for evaluation in list(self._history.evaluations)]
 
     @property
     def latest(self) -> Result | None:
-        """The newest result, confirmations aside."""
+        """This is the newest result that is not a confirmation, or None if there is none yet."""
         latest = self._history.latest
         return self._result(latest) if latest else None
 
     @property
     def final(self) -> Result | None:
-        """The last result of the curve: of the current attempt at training, and no Snapshot scored again."""
+        """This is the last result of the learning curve, or None if there is none yet.
+
+        Unlike ``latest``, it is not changed by scoring an old ``Snapshot`` again.
+        """
         final = self._history.curve.final
         return self._result(final) if final else None
 
     @property
     def best(self) -> Result | None:
-        """The highest by ``best_by`` under the current settings. Ties go to the higher return, then the earliest."""
+        """This is the result with the highest ``best_by`` under the current settings, or None if there is none yet.
+
+        Confirmations do not count. A tie goes to the higher return, and then to the earlier result.
+        """
         best = self._history.best
         return self._result(best) if best else None
 
     @property
     def failures(self) -> list[Failure]:
-        """Evaluations that gave no number, each with ``step``, ``task``, ``message`` and ``traceback``."""
+        """This lists the evaluations without a score. Each has a ``step``, ``task``, ``message`` and ``traceback``."""
         return list(self._history.failures)
 
     @property
     def stop_reason(self) -> str | None:
-        """Why ``should_stop`` ended training: "target", "patience" or "user". None again once training goes on."""
+        """This says why ``should_stop`` was true: ``"target"``, ``"patience"`` or ``"user"``.
+
+        It is None before that, and again once training goes on.
+        """
         self._journal.refresh()
         return stop.reason if (stop := self._journal.stop) else None
 
     def training(self, *, earlier: bool = False) -> "pd.DataFrame":
-        """The ``step``, ``name`` and ``value`` of all that ``tick`` was given. Episodes have the name "return".
+        """Returns the training curves as a DataFrame with the columns ``step``, ``name`` and ``value``.
+
+        Each training episode is a row with the name ``"return"``, and each scalar has the name that ``tick`` was given.
 
         Args:
-            earlier: Whether to add the attempts from before the steps went back, and a column ``on_curve``.
+            earlier: If true, the attempts from before the steps went back are included, with a column ``on_curve``.
 
         Raises:
             RuntimeError: A Monitor file of Stable-Baselines3's cannot be read. The message says where and why.
@@ -136,46 +148,66 @@ class Run:
         return training_frame(history, earlier)
 
     def snapshot(self, result: Result) -> "Snapshot":
-        """The weights and statistics behind ``result``.
+        """Returns the ``Snapshot`` of weights and normaliser statistics that a result scored.
+
+        Args:
+            result: This is one of the run's results, such as ``run.best``.
 
         Raises:
-            EvaluationError: They were thinned out. The message names the nearest that are kept.
-            RuntimeError: Their file is damaged.
+            EvaluationError: The snapshot is no longer kept. The message names the nearest ones that are.
+            RuntimeError: Its file is damaged.
         """
         from rleval_nb.snapshot.snapshot import kept_snapshot
 
         return kept_snapshot(self._journal, self._find(result))
 
     def pin(self, result: Result) -> None:
-        """Keeps the snapshot of ``result`` for good.
+        """Keeps a result's snapshot for good, whatever ``keep_best`` and ``keep_mb`` say.
+
+        Args:
+            result: This is one of the run's results.
 
         Raises:
-            EvaluationError: It is gone already.
-            RuntimeError: The run is from ``load_run``, and so read-only.
+            EvaluationError: The snapshot is already gone.
+            RuntimeError: The run is from ``load_run``, and so is read-only.
         """
         self._journal.pin(self._find(result))
 
     def figure(self, name: str = "returns", task: str | None = None) -> "go.Figure":
-        """One of the dashboard's figures as a plotly figure, with all its results.
+        """Returns one of the dashboard's figures as a plotly figure, with all its results.
 
         Args:
-            name: "returns", "lengths", "normalizers", "drift", "inputs", "distribution", "success", "agents",
-                "baseline", "tasks", "training", or the name of a metric or a scalar. One that the run lacks raises a
-                ValueError, which lists its own.
-            task: The name of the task to show, in place of the headline.
+            name: This is ``"returns"``, ``"lengths"``, ``"normalizers"``, ``"drift"``, ``"inputs"``,
+                ``"distribution"``, ``"success"``, ``"agents"``, ``"baseline"``, ``"tasks"``, ``"training"``, or the
+                name of a metric or a scalar.
+            task: The figure shows the task of this name. The default is the headline task.
+
+        Raises:
+            ValueError: The run has no such figure. The message lists those that it has.
         """
         from rleval_nb.view.binding import plotly_figure
 
         return plotly_figure(self._whole_history, name, task)
 
     def to_pandas(self) -> "pd.DataFrame":
-        """A row for each episode: its result, task and place, and its seed, return, length, ending and metrics."""
+        """Returns a DataFrame with a row for each episode of each result.
+
+        The columns ``id``, ``step`` and ``confirmation`` say which result it is from, and ``on_curve`` whether that is
+        on the learning curve. ``segment`` numbers the stretches of results in which the steps never go back. The
+        episode itself has ``episode``, ``seed``, ``return``, ``length``, ``terminated``, ``truncated``, ``succeeded``
+        and ``succeeded_at_end``. Named tasks add ``task``, and each agent and each key of ``info_metrics`` adds a
+        column.
+        """
         from rleval_nb.view.table import episode_frame
 
         return episode_frame(self._history)
 
     def to_html(self, path: str | os.PathLike[str]) -> Path:
-        """Writes this run's ``report`` to the file ``path``, and returns the path."""
+        """Writes the run's report as one HTML file that needs no kernel and no network, and returns its path.
+
+        Args:
+            path: This is the file to write.
+        """
         return report([self], path)
 
     def __repr__(self) -> str:
@@ -186,24 +218,29 @@ class Run:
 
 
 def load_run(path: str | os.PathLike[str]) -> Run:
-    """Opens the folder that was given as ``run_dir``, or one with Stable-Baselines3's ``evaluations.npz``.
+    """Opens a stored run, and returns a read-only ``Run`` that stays up to date while the run is being written.
 
-    The Run is read-only, and follows a writer that is at work.
+    Args:
+        path: This is a folder that was given as ``run_dir``, or one with Stable-Baselines3's ``evaluations.npz``.
 
     Raises:
-        FileNotFoundError: There is no run in ``path``.
-        RuntimeError: The run is damaged, foreign or of a newer format.
+        FileNotFoundError: There is no run in the folder.
+        RuntimeError: The run is damaged, belongs to another program, or has a newer format.
     """
     return Run(open_reader(Path(path)))
 
 
 def report(runs: Iterable[Run], path: str | os.PathLike[str]) -> Path:
-    """Writes one HTML file that needs no kernel and no network, and returns its path.
+    """Writes a report as one HTML file that needs no kernel and no network, and returns its path.
 
     Args:
-        runs: One or more, or a TypeError. Several give the report of their ``Study``.
-        path: The file, whose folders are made. A folder raises IsADirectoryError, and a stored run's own file
-            FileExistsError.
+        runs: This is a list of runs. One run gets its own report, and several get the report of their ``Study``.
+        path: This is the file to write. Missing folders are made.
+
+    Raises:
+        TypeError: ``runs`` is empty, or holds something other than runs.
+        IsADirectoryError: The path is a folder.
+        FileExistsError: The path is one of a stored run's own files.
     """
     listed = list(runs) if isinstance(runs, Iterable) else [runs]
     if not listed or not all(isinstance(run, Run) for run in listed):
@@ -223,18 +260,20 @@ def _finals(runs: object) -> list[Evaluation]:
 
 
 def compare(a: Result | Sequence[Run], b: Result | Sequence[Run], paired: bool | None = None) -> Comparison:
-    """Compares ``a`` with ``b``: two results by their episodes, or two lists of runs by each run's final score.
+    """Compares two results by their episodes, or two lists of runs by their final scores.
 
     Args:
-        paired: True pairs results with equal seeds although their envs differ, such as two tasks. False never pairs.
+        a: This is a ``Result``, or a list of runs.
+        b: This is what ``a`` is compared with, and must be of the same kind.
+        paired: By default, results with the same seeds and settings are compared episode by episode. True also pairs
+            results whose envs differ, such as two tasks, and False never pairs.
 
     Returns:
-        ``difference`` (a minus b), its 95% ``interval``, whether that is ``paired``, and a ``verdict``: "better",
-        "worse" or "inconclusive". Results with the same seeds and settings are paired, and the rest get Welch's.
+        It returns a ``Comparison``, with a paired t interval or else Welch's interval.
 
     Raises:
         TypeError: The sides are neither two results nor two non-empty lists of runs.
-        ValueError: A run has no results, or ``paired`` is True for runs or for results with other seeds.
+        ValueError: A run has no results, or ``paired`` is true for runs or for results with different seeds.
     """
     if paired not in (None, True, False):
         raise TypeError(f"paired must be True, False or None, not {paired!r}.")

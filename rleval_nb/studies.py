@@ -85,21 +85,27 @@ def _follower(source: Any, rules: Rules) -> Follower:
 
 
 class Study:
-    """Compares groups of runs. Display it for a live view. Each call takes the runs as they are at that moment.
+    """Compares groups of runs, such as the training seeds of two methods. Display it in a notebook for a live view.
+
+    Each call takes the runs as they are at that moment, and raises any warning that bears on its answer.
 
     Args:
-        source: A folder, which is searched at any depth for runs and for Stable-Baselines3's ``evaluations.npz``. Or a
-            list of folders or runs, or a dict of such by group. Or a DataFrame with the columns ``group``, ``run`` and
-            ``return``, and optionally ``task`` and ``step``.
-        by: "name", or the tag or the column that groups the runs. A run without a name goes by its parent folder.
-        ranges: For each task, the returns that become 0 and 1. The default is its lowest and highest score.
-        step: The step at which runs are scored, or "final" for each run's last result. The default is, for each task,
-            the furthest that all groups reach.
-        short: What becomes of a group with a run that stopped or only failed before that step. "refuse" gives it no
-            figure and no verdict, "last" uses the run's last score, and "drop" leaves the run out.
+        source: This is a folder, which is searched at any depth for stored runs and for Stable-Baselines3's
+            ``evaluations.npz``. It can also be a list of folders or ``Run`` objects, or a dict from group names to
+            those. Or it is a DataFrame with the columns ``group``, ``run`` and ``return``, and optionally ``task`` and
+            ``step``.
+        by: Runs are grouped by their ``"name"``, or by the tag or the DataFrame's column that you name here. A run
+            without a name is grouped by its parent folder.
+        ranges: This maps each task to the pair of returns that are scaled to 0 and 1. The default is the task's lowest
+            and highest score.
+        step: Runs are scored at this step, or with ``"final"`` at their own last results. The default is, for each
+            task, the furthest step that all groups reach.
+        short: This decides what becomes of a group with a run that stopped, or only failed, before that step.
+            ``"refuse"`` gives the group no aggregate and no verdict, ``"last"`` uses the run's last score, and
+            ``"drop"`` leaves the run out.
 
     Raises:
-        FileNotFoundError: A folder does not exist. One without runs raises only when figures are asked for.
+        FileNotFoundError: A folder does not exist. A folder without runs raises only once you ask for statistics.
         ValueError: An argument is out of range, no run has the tag, or a DataFrame lacks a column or a number.
     """
 
@@ -138,9 +144,10 @@ class Study:
         return analysis
 
     def scores(self) -> pd.DataFrame:
-        """A row for each run and task: ``group``, ``task``, ``run``, ``step``, ``score`` (unscaled) and ``short``.
+        """Returns a DataFrame with a row for each run and task.
 
-        ``step`` is that of the result which gives the score. A run without one has NaN in both.
+        Its columns are ``group``, ``task``, ``run``, ``step``, ``score`` and ``short``. The score is not scaled, and
+        the step is that of the result which gives it. A run without such a result has NaN in both.
         """
         scores = (analysis := self._follower.now()).scores
         for finding in (each for each in analysis.findings if each.code in _UNSEEN_IN_SCORES):
@@ -150,13 +157,15 @@ class Study:
         return frame.astype({"score": float, "short": bool}).assign(step=pd.to_numeric(frame["step"]))
 
     def aggregate(self, statistic: str = "iqm") -> pd.DataFrame:
-        """By group, the ``estimate`` and the ``low`` and ``high`` ends of its 95% interval, over the shared tasks.
-
-        A group with a short run has NaN, and one with a single run on a task has no ends. ``attrs["caption"]`` states
-        the step, the scaling and the number of runs.
+        """Aggregates each group's scores over its runs and over the tasks that all groups have.
 
         Args:
-            statistic: "iqm" (the interquartile mean), "mean", "median" or "optimality_gap".
+            statistic: This is ``"iqm"`` (the interquartile mean), ``"mean"``, ``"median"`` or ``"optimality_gap"``.
+
+        Returns:
+            It returns a DataFrame by group, with the ``estimate`` and the ``low`` and ``high`` ends of its 95%
+            interval. A group that is held up by a short run has NaN, and one with a single run on a task has no
+            interval. ``attrs["caption"]`` states the step, the scaling and the number of runs.
         """
         _one_of("statistic", statistic, STATISTICS)
         scores = (analysis := self._told()).scores
@@ -175,12 +184,21 @@ class Study:
         return str(name)
 
     def compare(self, a: str, b: str) -> GroupComparison:
-        """Compares the means of two groups, as one comparison alone. The report corrects for making many.
+        """Compares the mean scores of two groups. Unlike the report, it does not correct for making many comparisons.
+
+        Args:
+            a: This is the name of one group.
+            b: This is the name of the group that it is compared with.
 
         Returns:
-            What ``compare`` gives: ``difference`` (a minus b), ``interval``, ``verdict`` and ``warnings``. Also
-            ``probability``, that a run of ``a`` beats one of ``b`` on a task, and for an inconclusive comparison
-            ``more_runs``: about how many more each group needs on each task to settle a difference of this size.
+            It returns a ``Comparison`` with five more attributes. ``probability`` is the chance that a run of ``a``
+            beats a run of ``b`` on a task, and ``probability_interval`` is its 95% interval. ``p_value`` is that of the
+            difference. ``more_runs`` is about how many more runs each group needs on each task to settle a difference
+            of this size, or None if there is a verdict or no such number. ``remark`` says why there is no verdict, or
+            how far it holds.
+
+        Raises:
+            ValueError: There is no such group, or both names are the same.
         """
         pair = [self._group(analysis := self._now(), a), self._group(analysis, b)]
         if pair[0] == pair[1]:
@@ -200,15 +218,18 @@ class Study:
         against: str | None = None,
         threshold: float | None = None,
     ) -> "go.Figure":
-        """One of the views' figures, as a plotly figure with its caption.
+        """Returns one of the study's figures as a plotly figure, with its caption.
 
         Args:
-            name: "curves", "aggregates", "profiles" or "improvement".
-            statistic: For curves: one that ``aggregate`` takes, "profile" or "improvement".
-            task: For curves: one task, unscaled and beyond the step too. The default is the shared ones, or the first.
-            against: For improvement: the group that each other is held against. The default is all pairs if there are
-                few, and otherwise the first group.
-            threshold: For the curve of a profile: the score to exceed. The default is the middle of the range.
+            name: This is ``"curves"``, ``"aggregates"``, ``"profiles"`` or ``"improvement"``.
+            statistic: Curves show this statistic. It is one that ``aggregate`` takes, ``"profile"`` or
+                ``"improvement"``.
+            task: Curves show this one task, unscaled and beyond the study's step too. The default is the tasks that all
+                groups have, or else the first.
+            against: For the probability of improvement, each other group is compared with this one. The default is all
+                pairs if there are few, and otherwise the first group.
+            threshold: The curve of a profile shows the share of runs above this score. The default is the middle of the
+                range.
         """
         import plotly.graph_objects as go
 
@@ -233,17 +254,21 @@ class Study:
         return go.Figure(figure["traces"], {**figure["layout"], **figures.paper_of(figure), "template": "plotly_white"})
 
     def table(self, format: str = "markdown", statistic: str = "iqm") -> str:
-        """Each group's mean return on each task and its aggregate, with 95% intervals and a caption.
+        """Returns a table of each group's mean return on each task and its aggregate, with intervals and a caption.
 
         Args:
-            format: "markdown", "latex" or "csv".
-            statistic: The aggregate, as ``aggregate`` takes it.
+            format: This is ``"markdown"``, ``"latex"`` or ``"csv"``.
+            statistic: This is the aggregate, as ``aggregate`` takes it.
         """
         write = formats.FORMATS[_one_of("format", format, formats.FORMATS)]
         return write(tables.table_of(self._told(), _one_of("statistic", statistic, STATISTICS)))
 
     def to_html(self, path: str | os.PathLike[str]) -> Path:
-        """Writes the report, as one file that needs no kernel and no network, and returns its path."""
+        """Writes the study's report as one HTML file that needs no kernel and no network, and returns its path.
+
+        Args:
+            path: This is the file to write.
+        """
         self._now()
         return write_report(partial(render_study, self._follower), Path(path))
 

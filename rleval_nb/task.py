@@ -37,15 +37,26 @@ _CHECKS: dict[str, Callable[[Any], object]] = {
 
 
 class Task:
-    """An env with settings of its own. What it leaves out comes from the evaluator's argument of that name.
+    """Gives an env evaluation settings of its own.
+
+    A setting that you leave out comes from the evaluator's argument of the same name. Pass None to switch off an
+    optional one that the evaluator has, such as its ``max_steps``.
 
     Args:
-        env: As the evaluator's: a function that builds an env, a Gymnasium id, or an env.
-        num_trajectories, max_steps, seed, exploration_type, success_key, reset_options, info_metrics, timeout: As the
-            evaluator's. None switches off one that the evaluator has, such as its cap on steps.
+        env: This is a Gymnasium id, a function that builds an env, or an env, as for ``Evaluator``.
+        num_trajectories: Each evaluation plays this many episodes of the task.
+        max_steps: An episode is cut off after this many steps, unless the env ends it sooner.
+        seed: Episode ``i`` starts from the seed ``seed + i``.
+        exploration_type: This is a TorchRL ``ExplorationType`` or its name. Pass ``"random"`` to sample actions.
+        success_key: This key of ``info``, or entry of a TorchRL env, marks success.
+        reset_options: Gymnasium's ``reset`` gets these as its ``options``.
+        info_metrics: This maps keys of ``info``, or entries of a TorchRL env, to ``"sum"``, ``"mean"``, ``"min"``,
+            ``"max"`` or ``"last"`` over an episode's steps.
+        timeout: The evaluation of the task fails after this many seconds.
 
     Raises:
-        TypeError, ValueError: An argument is wrong. The message names it.
+        TypeError: An argument has the wrong type. The message names it.
+        ValueError: An argument has a value that is not allowed. The message names it.
     """
 
     def __init__(

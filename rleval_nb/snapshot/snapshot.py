@@ -23,9 +23,12 @@ from rleval_nb.snapshot.contents import Contents
 
 
 class Snapshot:
-    """A private copy of a policy's state and of its normalisers' statistics, taken at ``step``.
+    """Holds a copy of a policy's state and of its normalisers' statistics, both from the same moment.
 
     Get one from ``evaluator.snapshot()``, ``run.snapshot(result)`` or ``Snapshot.load(path)``.
+
+    Attributes:
+        step: This is the training step at which it was taken, or None if no step had been given.
     """
 
     def __init__(self, contents: Contents, step: int | None) -> None:
@@ -33,13 +36,14 @@ class Snapshot:
         self.step = step
 
     def load_into(self, policy: object, env: object = None, *, freeze: bool = True) -> None:
-        """Restores the weights and the statistics together.
+        """Restores the weights and the normaliser statistics together.
 
         Args:
-            policy: One with the structure of the policy that was evaluated. It is changed in place.
-            env: The env or collector whose normalisers get the statistics. For a Stable-Baselines3 model, the default
-                is its own. Without one there is a warning, if there are any statistics.
-            freeze: Whether they are left frozen, as in evaluation. To train on from here, pass False.
+            policy: The weights are written into this policy, in place. It must have the structure of the one that was
+                evaluated.
+            env: The statistics are written into the normalisers of this env or collector. For a Stable-Baselines3
+                model, the default is the model's env. If there are statistics and no env, you get a warning.
+            freeze: If true, the normalisers are left frozen, as in evaluation. Pass False to train on from here.
 
         Raises:
             EvaluationError: The weights do not fit ``policy``, or the statistics do not fit ``env``.
@@ -67,11 +71,14 @@ class Snapshot:
             warn_caller(str(Finding("unrestored-statistics", text)), UserWarning)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Writes it to the safetensors file ``path``, whose folders are made, and returns the path.
+        """Writes the snapshot as one safetensors file with a checksum, and returns its path.
+
+        Args:
+            path: This is the file to write. Missing folders are made.
 
         Raises:
-            EvaluationError: It has a tensor that safetensors cannot hold.
-            FileExistsError: The path is that of a stored run's own file.
+            EvaluationError: The snapshot has a tensor that safetensors cannot hold.
+            FileExistsError: The path is one of a stored run's own files.
         """
         encoded, target = files.Encoded(self._contents, self.step), Path(path).expanduser()
         with exporting(target, "policy.safetensors") as draft:
@@ -82,11 +89,14 @@ class Snapshot:
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Snapshot":
-        """Reads the file at ``path``, which ``save`` or a run has written. Nothing in it is unpickled.
+        """Reads a snapshot from a file. Nothing in the file is unpickled.
+
+        Args:
+            path: This is a file that ``save`` or a stored run has written.
 
         Raises:
             FileNotFoundError: There is no such file.
-            RuntimeError: It is damaged, or is no snapshot.
+            RuntimeError: The file is damaged, or is not a snapshot.
         """
         if not (source := Path(path).expanduser()).is_file():
             raise FileNotFoundError(f"There is no file {source}. For a run's folder, use load_run(path).snapshot.")
