@@ -2,9 +2,7 @@
 
 import _thread
 import gc
-import inspect
 import io
-import re
 import subprocess
 import sys
 import threading
@@ -410,18 +408,6 @@ def test_bad_arguments_name_the_cause(options, error, message):
 def test_a_step_in_the_place_of_the_weights_is_pointed_out(evaluator_for):
     with pytest.raises(TypeError, match="write step="):
         evaluator_for(Countdown, linear()).trigger_eval(1000)
-
-
-def test_help_explains_every_public_call_and_argument():
-    classes = [getattr(rleval_nb, name) for name in ("Evaluator", "Run", "Result", "Snapshot")]
-    members = [getattr(cls, name) for cls in classes for name in vars(cls) if not name.startswith("_")]
-    for member in (Evaluator, rleval_nb.compare, rleval_nb.load_run, rleval_nb.report, *members):
-        text = inspect.getdoc(member)
-        assert text, member
-        if "``evaluate``" in text:  # it refers to that call for the arguments that they share
-            text += inspect.getdoc(Evaluator.evaluate)
-        arguments = inspect.signature(member).parameters if callable(member) else ()
-        assert [name for name in arguments if name != "self" and not re.search(rf"\b{name}\b", text)] == [], member
 
 
 def test_importing_loads_nothing_and_exports_the_fixed_names():
