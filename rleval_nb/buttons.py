@@ -36,6 +36,7 @@ class Buttons:
         self.rebound: Finding | None = None  # if a click would score a policy that the notebook has replaced
         self._subject: Given | Score = Given()
         self._serving = threading.Lock()
+        self._trainer = threading.main_thread()  # the last to tick, to trigger or to step an optimiser
         after_step = WeakMethod(self._after_optimiser_step)
         self._safe_points = SafePoints(lambda: (method := after_step()) and method())
         self._kernel: kernel.Connection | None = None
@@ -61,8 +62,8 @@ class Buttons:
 
     def _new_cell(self) -> None:
         self._stopper.pause()
-        self.serve_clicks()
-        if self.kernel_hook:
+        self.serve_clicks_at_rest()
+        if self.kernel_hook and not self._is_training_elsewhere():
             with self._journal.reporting("Watching the policy for clicks"):
                 self._safe_points.new_cell(self._live_module())
 
@@ -73,7 +74,16 @@ class Buttons:
                 self.rebound = found
                 self._engine.publish_status()
 
+    def _note_trainer(self) -> None:
+        if (thread := threading.current_thread()) is not self._trainer and not self._engine.on_own_thread:
+            self._trainer = thread
+
+    def _is_training_elsewhere(self) -> bool:
+        is_other = self._trainer is not threading.current_thread() and self._trainer.is_alive()
+        return is_other or self._safe_points.is_stepping_elsewhere
+
     def _after_optimiser_step(self) -> None:
+        self._note_trainer()
         if self.clicks and threading.current_thread() is threading.main_thread():
             self.serve_clicks()
 
@@ -100,7 +110,8 @@ class Buttons:
             self._kernel.look_for_commands()
 
     def serve_clicks(self) -> bool:
-        """Call this where the weights are whole. Returns whether it evaluated the live weights."""
+        """Call this where training has left the weights whole. Returns whether it evaluated the live weights."""
+        self._note_trainer()
         self.look_for_commands()
         if not self.clicks or self._engine.on_own_thread:
             return False
@@ -109,6 +120,13 @@ class Buttons:
             while self.clicks:
                 self._submit_click(self._capture())
         return served
+
+    def serve_clicks_at_rest(self) -> None:
+        """For a thread that waits, or an idle kernel. Another thread may be in the middle of an update."""
+        if self._is_training_elsewhere():
+            self.look_for_commands()
+        else:
+            self.serve_clicks()
 
     def serve_clicks_aside(self) -> None:
         """Tries to serve a click from a thread that is not training."""
@@ -132,7 +150,7 @@ class Buttons:
         if self._kernel is None:
             self.serve_clicks()
         else:
-            self._kernel.when_idle(WeakMethod(self.serve_clicks))
+            self._kernel.when_idle(WeakMethod(self.serve_clicks_at_rest))
 
     def cancel(self) -> None:
         self.cancels += 1

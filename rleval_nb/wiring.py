@@ -114,7 +114,7 @@ class Wiring:
 
     def _meanwhile(self, redraw: Callable[[], object] = bool) -> None:
         redraw()
-        self._buttons.serve_clicks()
+        self._buttons.serve_clicks_at_rest()
         if self._engine.is_hanging:
             self._warn()
 
@@ -179,7 +179,7 @@ class Wiring:
         self._warn()
 
     def _wait(self, timeout: float | None) -> None:
-        self._buttons.serve_clicks()
+        self._buttons.serve_clicks_at_rest()
         self._engine.wait_until(lambda: not self._engine.pending, timeout, self._meanwhile)
         self._journal.gather()
         self._presenter.refresh_summary()
@@ -188,9 +188,9 @@ class Wiring:
         had_dashboard = self._presenter.is_displayed
         self._stopper.rest()
         if waits:
-            self._buttons.serve_clicks()
+            self._buttons.serve_clicks_at_rest()
         try:
-            endings.end(self._engine, reason, timeout, self._buttons.serve_clicks, waits)
+            endings.end(self._engine, reason, timeout, self._buttons.serve_clicks_at_rest, waits)
         finally:
             self._buttons.clicks.clear()
             self._journal.release(restores)

@@ -80,6 +80,12 @@ class SafePoints:
         self._stepping.discard(threading.get_ident())
         self._after_step()
 
+    @property
+    def is_stepping_elsewhere(self) -> bool:
+        """On a living thread other than this one. An interrupt leaves a step of the main one unfinished."""
+        others = set(threading.enumerate()) - {threading.current_thread(), threading.main_thread()}
+        return any(thread.ident in self._stepping for thread in others)
+
     def new_cell(self, module: nn.Module | None) -> None:
         """Forgets what earlier cells did, an interrupted optimiser step included."""
         self._stepping.clear()

@@ -83,6 +83,6 @@ class Variables:
             if new is old or _family(new) != _family(old) or _holds(new, old):
                 continue
             if not any(_holds(each._policy, new) for each in list(_watching) if each is not self):
-                text = f"This evaluator watches another object than `{'.'.join(path)}` now holds, so it scores the "
-                return Finding("stale-policy", text + "earlier policy. Create the evaluator again with the new one.")
+                text = f"'{'.'.join(path)}' now holds another object than this evaluator watches, so scores are of "
+                return Finding("stale-policy", text + "the earlier policy. Create the evaluator again.")
         return None

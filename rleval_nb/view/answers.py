@@ -88,7 +88,11 @@ def _checks(final: Evaluation) -> Tile | None:
         return None
     names = {"could": "could not be made", "failed": "failed", "corrected": "corrected", "noted": "with a note"}
     others = [f"{counts[kind]} {name}" for kind, name in names.items() if counts[kind]]
-    return Tile("Checks passed", f"{counts.total() - counts['could'] - counts['failed']} of {counts.total()}", others)
+    return Tile(
+        "Checks passed",
+        f"{counts.total() - counts['could'] - counts['failed']} of {counts.total()}",
+        others or ["on the last result"],
+    )
 
 
 def _warnings(history: History, notices: Sequence[Notice]) -> list[Finding]:

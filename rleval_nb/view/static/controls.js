@@ -14,7 +14,7 @@ function usesKey(control, { key, shiftKey, ctrlKey, metaKey, altKey }) {
 
 // JupyterLab's shortcuts leave a key alone if its target has this attribute. Returns the function that ends it.
 export function shareKeys(root) {
-  const onKey = (event) => root.contains(event.target) && root.toggleAttribute("data-lm-suppress-shortcuts", usesKey(event.target, event));
+  const onKey = (event) => root.contains(event.target) && event.target.toggleAttribute("data-lm-suppress-shortcuts", usesKey(event.target, event));
   addEventListener("keydown", onKey, true);
   return () => removeEventListener("keydown", onKey, true);
 }

@@ -1,5 +1,11 @@
 """The parts of a dashboard or a report, as a reader would name them."""
 
+import sys
+from pathlib import Path
+
+from tests.conftest import unavailable
+
+AXE = Path(sys.prefix) / "axe/node_modules/axe-core/axe.min.js"  # `make test` installs it there
 GOOD, BETTER, TRUST = range(3)
 
 
@@ -29,3 +35,22 @@ def status(dashboard):
 
 def state(dashboard):
     return dashboard.get_by_role("status").first
+
+
+def violations(scope):
+    """What axe-core finds, by all its rules."""
+    if not AXE.exists():
+        unavailable("axe-core is not installed beside this environment: run make test")
+    if not scope.page.evaluate("'axe' in window"):
+        scope.page.evaluate(AXE.read_text())
+    found = scope.evaluate("element => axe.run(element, {resultTypes: ['violations'], preload: false})")["violations"]
+    return [(each["id"], node["html"][:200], node["failureSummary"]) for each in found for node in each["nodes"][:3]]
+
+
+def tab_to(target, limit=60):
+    """Moves the focus there with the Tab key alone."""
+    for _ in range(limit):
+        if target.evaluate("element => element === document.activeElement"):
+            return
+        target.page.keyboard.press("Tab")
+    raise AssertionError(f"The Tab key does not reach {target}")

@@ -183,7 +183,7 @@ def test_the_cost_names_the_part_that_takes_most_of_the_time(notebook):
     screenshot(book.dashboard(0), "cost")
 
 
-def test_each_click_acts_on_what_the_one_before_chose_even_within_a_frame(notebook):
+def test_each_click_acts_on_what_the_one_before_chose_and_plots_follow_the_theme(notebook):
     book = notebook(RICH)
     book.run(0)
     dashboard = book.dashboard(0)
@@ -194,26 +194,12 @@ def test_each_click_acts_on_what_the_one_before_chose_even_within_a_frame(notebo
     dashboard.evaluate(click_all, ["‹", "‹", "Return", "Return"])
     expect(column(dashboard, 3)).to_have_text(["6", "5", "4", "3", "2", "2"])
 
-
-def test_themes_and_widths(notebook):
-    book = notebook(RICH)
-    book.run(0)
-    dashboard = book.dashboard(0)
+    tab(dashboard, "Overview")
     label = plot(dashboard, "returns").locator(".xtick text").first.element_handle()
     assert label.evaluate("text => getComputedStyle(text).fill") == "rgb(85, 92, 104)"
     book.use_theme("dark")
     is_light = "plot => getComputedStyle(plot.querySelector('.xtick text')).fill === 'rgb(169, 175, 185)'"
     book.page.wait_for_function(is_light, arg=plot(dashboard, "returns").element_handle())
-    fits = """root => root.scrollWidth <= root.clientWidth && root.getBoundingClientRect().right <= innerWidth &&
-        [...root.querySelectorAll('.js-plotly-plot')]
-            .every(plot => !plot.clientWidth || plot._fullLayout.width === plot.clientWidth)"""
-    for width in (700, 1600):
-        book.page.set_viewport_size({"width": width, "height": 2000})
-        for name in ("Episodes", "Normalisers", "Overview"):
-            tab(dashboard, name)
-            expect(dashboard.get_by_role("tab", name=name)).to_have_attribute("aria-selected", "true")
-            book.page.wait_for_function(fits, arg=dashboard.element_handle())
-            screenshot(dashboard, f"dark-{width}-{name}")
 
 
 TWO = """

@@ -112,7 +112,7 @@ def test_a_replaced_model_a_failure_and_a_cancel_are_in_the_header(notebook):
     expect(answer(dashboard, TRUST)).to_have_text("No warnings")
 
     book.run(3)
-    expect(status(dashboard)).to_contain_text("watches another object than `policy`")
+    expect(status(dashboard)).to_contain_text("'policy' now holds another object")
     evaluate.click()
     wait_for_points(dashboard, "returns", "mean", 2)
     expect(answer(dashboard, GOOD)).to_have_text("2.50")

@@ -9,7 +9,7 @@ from rleval_nb import Study
 from rleval_nb.view import report
 from tests.study.sweeps import add_results, curves_frame, diverged_sweep, run_with
 from tests.synthetic import write_sb3_log
-from tests.view.browser.dashboards import GOOD, TRUST, answer
+from tests.view.browser.dashboards import GOOD, TRUST, answer, violations
 from tests.view.browser.notebook import button, click_at, plot, screenshot, trace
 
 pytestmark = pytest.mark.filterwarnings(r"ignore:(?s).* \[[a-z-]+\]$:UserWarning")
@@ -111,6 +111,7 @@ def test_the_live_view_follows_a_sweep_and_opens_a_run(notebook, kernel, scheme)
     assert view.locator(".rl-scores .rl-group i").last.evaluate("e => e.style.background") == colour
     expect(view.locator(".rl-answer > strong")).to_contain_text(["sac", "Yes"])
     expect(book.cell(0).locator(".rl-saved")).to_contain_text("90.0")
+    assert violations(view) == []
     screenshot(view, f"study-live-{scheme}")
     if kernel == "ipykernel6":  # where only an evaluator's tick can look for a click
         book.touch("stop")
@@ -122,6 +123,7 @@ def test_the_live_view_follows_a_sweep_and_opens_a_run(notebook, kernel, scheme)
     expect(answer(view.locator(".rl-opened"), GOOD)).to_contain_text("123.0")
     view.locator(".rl-runs").get_by_role("button", name="a2c/1").click()
     expect(answer(view.locator(".rl-opened"), GOOD)).to_contain_text("31.0")
+    assert violations(view) == []
     screenshot(view, f"study-live-run-{scheme}")
     view.get_by_role("tab", name="Comparisons").click()
     expect(view.locator(".rl-verdicts")).to_contain_text("better")
