@@ -49,5 +49,5 @@ export function headerView(store, commands, showTab) {
   }
 
   const title = h("div", { class: "rl-title" }, h("div", {}, name, tags), actions);
-  return { element: h("header", { class: "rl-header" }, title, status.element, answers.element), update };
+  return { element: h("header", { class: "rl-header", role: "group", "aria-label": "Summary" }, title, status.element, answers.element), update };
 }

@@ -99,7 +99,7 @@ function mountStudy(parent, model, Plotly, kernel) {
     const number = event.target.closest("[data-open]")?.dataset.open;
     if (number != null) openRun(content.labels[number]);
   };
-  const header = h("header", { class: "rl-header" }, h("div", { class: "rl-title" }, h("div", {}, title), h("span", { class: "rl-actions" }, exporter)), status.element, answers.element);
+  const header = h("header", { class: "rl-header", role: "group", "aria-label": "Summary" }, h("div", { class: "rl-title" }, h("div", {}, title), h("span", { class: "rl-actions" }, exporter)), status.element, answers.element);
   const root = h("div", { class: "rl rl-live rl-study", onclick }, header, empty, body);
   const unmount = mountFrame(parent, root, () => Object.values(figures).forEach((figure) => figure.redraw()));
 

@@ -47,7 +47,7 @@ PLACES = """root => {
         const { left, top, height } = each.getBoundingClientRect();
         return [left - origin.left, top - origin.top, height].map(Math.round);
     });
-    return boxes(".rl-answer, .rl-tabs, [data-command]:not([data-command=stop])").concat([boxes(".rl-main")[0].slice(0, 2)]);
+    return [boxes(".rl-answer, .rl-tabs, [data-command]:not([data-command=stop])"), boxes(".rl-main")[0].slice(0, 2)];
 }"""
 FITS = """root => root.scrollWidth <= root.clientWidth && root.getBoundingClientRect().right <= innerWidth &&
     [...root.querySelectorAll('.js-plotly-plot')]
