@@ -127,7 +127,9 @@ export function episodesView(store, plots, commands) {
     replay.update(row, ui.episode);
     refill(stored, replays, () => storedReplays(store));
     const own = (kind, label, texts) => texts.map((text) => ({ kind, label: `${label} for #${row.id}`, text }));
-    findings.update(ui.selected == null ? [] : [...own("warning", "Warning", row.about.warnings), ...own("note", "Note", row.about.notes)]);
+    how.hidden = !commands && !row.about.checks.length;
+    // A report lists all findings and details elsewhere on the same page.
+    findings.update(ui.selected == null || !commands ? [] : [...own("warning", "Warning", row.about.warnings), ...own("note", "Note", row.about.notes)]);
     refill(details, row.about.details, () => row.about.details.map(([label, text]) => h("div", { class: text.length > 40 && "rl-wide" }, h("dt", {}, label), h("dd", {}, text))));
     checks.update(row.about.checks);
   }

@@ -82,7 +82,7 @@ export class Plot {
   show(figure, store, context, version) {
     Object.assign(this, { figure, store, context, version });
     const { latest } = context;
-    refill(this.caption, [figure.title, latest], () => (latest == null ? figure.title : [clipped(figure.title, 14), h("span", { class: "rl-muted" }, latest)]));
+    refill(this.caption, [figure.title, latest], () => (latest == null ? clipped(figure.title, 0) : [clipped(figure.title, 14), h("span", { class: "rl-muted" }, latest)]));
     queueMicrotask(() => this.draw()); // once the whole view is laid out, and the widths are final
   }
 
