@@ -26,6 +26,7 @@ from rleval_nb.view.figures import (
     new_figure,
     normalizer_figures,
     training_traces,
+    translucent,
     with_earlier,
 )
 from rleval_nb.view.rows import feature_labels, normalizer_id
@@ -132,7 +133,8 @@ class Catalogue:
         traces, styles = [], product(("solid", "dash", "dot"), PALETTE)
         for index, (task, (dash, colour)) in enumerate(zip(filter(None, self._tasks), cycle(styles))):
             shared: Trace = {"legendgroup": str(index)}
-            traces.append(band(colour, showlegend=False, **shared, **bound_to("band", "return", task=task)))
+            shade: Trace = {"fillcolor": translucent(colour, min(0.18, 0.6 / len(self._tasks))), "showlegend": False}
+            traces.append(band(colour, **shade, **shared, **bound_to("band", "return", task=task)))
             shared |= {"line": {"color": colour, "width": 2, "dash": dash}, "marker": {"size": 4}}
             traces.append(line(task, colour, **shared, **bound_to("line", "return", 0, task=task)))
         return new_figure("Return by task", traces, section="tasks", x=axis, showlegend=True)

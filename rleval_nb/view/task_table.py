@@ -61,7 +61,9 @@ def task_table(history: History) -> TaskTable | None:
     for failure in history.failures[-_RECENT_FAILURES:]:
         if failure.task is not None and failure.step == final.step:
             cause = failure.message.partition(f"task '{failure.task}': ")[2].partition("\n")[0]
-            rows[failure.task] = TaskRow(failure.task, [], None, f"Failed: {cause[:_MAX_CAUSE]}")
+            rows[failure.task] = TaskRow(
+                failure.task, [], None, f"Failed: {cause[:_MAX_CAUSE]}" + "…" * (len(cause) > _MAX_CAUSE)
+            )
     for each in final.parts:
         bar = [round((value - low) / (high - low), 3) if high > low else 0.5 for value in (*ends[each.task], each.mean)]
         cells = [_cell(each, "reward"), _gap(each, final), *(_info_cell(each, key, final.parts) for key in keys)]

@@ -8,14 +8,14 @@ import { mountFrame, tabsView } from "./frame.js";
 import { headerView } from "./header.js";
 import { normalizerViews } from "./normalizers.js";
 import { Plots } from "./plot.js";
-import { taskSwitch, tasksView } from "./tasks.js";
+import { tasksView } from "./tasks.js";
 
 const TABS = { overview: "Overview", episodes: "Episodes", compare: "Compare", normalizers: "Normalisers", findings: "Findings" };
 
 // Returns the function that takes the view down again.
 export function mountDashboard(parent, store, commands, Plotly) {
   const plots = new Plots(Plotly, store);
-  const [tabs, task] = [tabsView(store, TABS), taskSwitch(store)];
+  const tabs = tabsView(store, TABS);
   const header = headerView(store, commands, tabs.show);
   const showEpisodes = (selected) => store.choose({ selected, episode: null, tab: "episodes" });
   const views = {
@@ -27,7 +27,7 @@ export function mountDashboard(parent, store, commands, Plotly) {
     findings: [findingsView(store)],
   };
   const panels = Object.entries(views).map(([tab, parts]) => ({ tab, parts, element: h("div", { role: "tabpanel", "aria-label": TABS[tab] }, parts.map((part) => part.element)) }));
-  const root = h("div", { class: "rl rl-live" }, header.element, h("div", { class: "rl-bar-of-tabs" }, tabs.element, task.element), panels.map((panel) => panel.element));
+  const root = h("div", { class: "rl rl-live" }, header.element, h("div", { class: "rl-bar-of-tabs" }, tabs.element), panels.map((panel) => panel.element));
 
   let frame = null;
   function update() {
@@ -35,7 +35,6 @@ export function mountDashboard(parent, store, commands, Plotly) {
     frame = null;
     header.update();
     tabs.update({ findings: currentTrouble(store).current.length });
-    task.update();
     for (const { tab, parts, element } of panels) {
       element.hidden = tab !== store.ui.tab;
       // The findings are cheap to keep current, unlike plots.

@@ -19,7 +19,7 @@ function chooser(store, row, commands) {
     go("Previous evaluation", store.rows[position - 1], "‹"),
     go("Next evaluation", store.rows[position + 1], "›"),
     h("h3", {}, row.confirms == null ? `#${row.id}` : `#${row.id}, confirming #${row.confirms},`, ` at ${store.run.axis} ${formatNumber(row.step)}`),
-    h("span", { class: "rl-muted" }, row.task != null && `${row.task}: `, `mean ${mean}`, row.returns.length > 1 && ` (95%: ${low} to ${high})`),
+    h("span", { class: "rl-muted" }, `mean ${mean}`, row.returns.length > 1 && ` (95%: ${low} to ${high})`),
     row.confirms == null && row.place in PLACES && h("span", { class: "rl-state" }, PLACES[row.place]),
     h(
       "span",

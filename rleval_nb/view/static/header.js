@@ -1,7 +1,8 @@
-// What stays above the tabs: the name, the buttons, the status and the answers.
+// What stays above the tabs: the name, the task, the buttons, the status and the answers.
 import { answersView } from "./answers.js";
 import { h, refill, setText } from "./dom.js";
 import { runStatus, statusView } from "./status.js";
+import { taskSwitch } from "./tasks.js";
 
 const BUTTONS = [
   { command: "stop", label: "Stop training", hint: "Make should_stop() true, so that the loop ends by itself", isEnabled: ({ status }) => status.stopping === "possible" },
@@ -31,7 +32,7 @@ function commandButton(store, commands, { command, label, hint, isEnabled = () =
 
 // `showTab` also moves the focus there.
 export function headerView(store, commands, showTab) {
-  const [name, tags] = [h("h2"), h("div", { class: "rl-tags" })];
+  const [name, tags, task] = [h("h2"), h("div", { class: "rl-tags" }), taskSwitch(store)];
   const buttons = BUTTONS.map((each) => commandButton(store, commands, each));
   const status = statusView(() => showTab("findings"));
   const answers = answersView([["Episodes", "episodes"], ["Compare", "compare"], ["Findings", "findings"]].map(([label, tab]) => [`${label} ›`, () => showTab(tab)]));
@@ -42,12 +43,12 @@ export function headerView(store, commands, showTab) {
     setText(name, (name.title = run.name));
     tags.title = run.tags.map((tag) => tag.join(" ")).join(", ");
     refill(tags, run.tags, () => run.tags.map(([label, value]) => h("span", {}, h("span", { class: "rl-muted" }, label), " ", value)));
-    for (const button of buttons) button.update();
+    for (const control of [task, ...buttons]) control.update();
     status.update(runStatus(store, commands));
     const index = run.tasks.indexOf(store.task) + 1;
     answers.update([run.level, run.trend, run.trust].map((byTask) => byTask[index]));
   }
 
-  const title = h("div", { class: "rl-title" }, h("div", {}, name, tags), actions);
+  const title = h("div", { class: "rl-title" }, h("div", {}, name, tags, task.element), actions);
   return { element: h("header", { class: "rl-header", role: "group", "aria-label": "Summary" }, title, status.element, answers.element), update };
 }

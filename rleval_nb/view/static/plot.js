@@ -9,6 +9,8 @@ const PLOT_CONFIG = {
   modeBarButtonsToRemove: ["select2d", "lasso2d", "autoScale2d", "zoomIn2d", "zoomOut2d"],
 };
 
+const SELF_EVIDENT = ["95% interval", "episode"];
+
 export function axesOf(layout) {
   return Object.keys(layout).filter((name) => /^[xy]axis/.test(name));
 }
@@ -99,6 +101,8 @@ export class Plot {
     if (figure.section === "episodes") layout.yaxis.dtick = Math.ceil(traces[0].x.length / 8);
     else if (!this.zoom.xaxis && figure.section !== "study") Object.assign(layout.xaxis, wholeTicks(traces));
     if (!layout.xaxis.tickvals && area.clientWidth < 260) layout.xaxis.nticks = figure.section === "training" ? 4 : 3;
+    // A legend of several rows would take the room of the curve.
+    if (area.clientWidth < 640) for (const trace of traces) if (SELF_EVIDENT.includes(trace.name)) trace.showlegend = false;
     if (figure.target && figure.target.task === this.store.task) layout.shapes = [structuredClone(figure.target.shape)];
     if (this.context.shapes) layout.shapes = [...(layout.shapes ?? []), ...this.context.shapes];
     this.Plotly.react(area, traces, layout, PLOT_CONFIG);

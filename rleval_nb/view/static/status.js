@@ -1,5 +1,5 @@
 // The line that says what is going on, and what to do next.
-import { formatNumber, h, setText } from "./dom.js";
+import { formatNumber, h, setText, shorten } from "./dom.js";
 
 const ACTIVITIES = { evaluating: "Evaluating", confirming: "Confirming", replaying: "Replaying" };
 
@@ -11,7 +11,7 @@ export function linkStatus(link, again) {
 }
 
 function progressText({ done, total, task, taskOf, checkpointOf }) {
-  const parts = [checkpointOf && `checkpoint ${checkpointOf[0] + 1} of ${checkpointOf[1]}`, `${done} / ${total} episodes`, taskOf[1] > 1 && task];
+  const parts = [checkpointOf && `checkpoint ${checkpointOf[0] + 1} of ${checkpointOf[1]}`, `${done} / ${total} episodes`, taskOf[1] > 1 && shorten(task, 28)];
   return parts.filter(Boolean).join(", ");
 }
 

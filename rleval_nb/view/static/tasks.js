@@ -13,8 +13,8 @@ export function taskSwitch(store) {
   function update() {
     const names = [store.run.headline, ...store.run.tasks];
     element.hidden = names.length < 2;
-    refill(select, names, () => names.map((name, index) => h("option", { value: name ?? "" }, shorten(name ?? "the env", 36), !index && " (headline)")));
-    select.value = store.taskName ?? "";
+    refill(select, names, () => names.map((name, index) => h("option", { value: name ?? "" }, shorten(name ?? "the env", 24), !index && " (headline)")));
+    select.value = select.title = store.taskName ?? "";
   }
 
   return { element, update };
@@ -36,9 +36,9 @@ function table(store, [, headings, rows]) {
   const known = [store.run.headline, ...store.run.tasks];
   const line = ([name, cells, range, failure], index) => {
     const isChosen = name === store.taskName;
-    const label = known.includes(name) ? h("button", { class: "rl-link", "data-key": `task${index}`, "aria-pressed": String(isChosen) }, clipped(name, 20)) : clipped(name, 20);
+    const label = known.includes(name) ? h("button", { class: "rl-link", "data-key": `task${index}`, "aria-pressed": String(isChosen) }, clipped(name, 11)) : clipped(name, 11);
     const figures = cells.map(([value, detail]) => h("td", {}, h("b", {}, value), h("small", {}, detail)));
-    const rest = range ? [h("td", {}, bar(range)), ...figures] : h("td", { colspan: headings.length, class: "rl-text rl-failed" }, failure);
+    const rest = range ? [h("td", {}, bar(range)), ...figures] : h("td", { colspan: headings.length, class: "rl-text rl-failed", title: failure }, failure);
     return h("tr", { class: isChosen && "rl-chosen", onclick: () => known.includes(name) && showTask(store, name) }, h("td", { class: "rl-text" }, h("span", { class: "rl-name" }, swatch(store, name), label)), rest);
   };
   const [first, ...others] = headings;

@@ -82,7 +82,8 @@ def test_nothing_jumps_from_state_to_state_and_axe_finds_nothing(notebook, width
     book.run(1)
     wait_for_points(dashboard, "returns", "mean", 2)
     look("idle", "“Confirm best”")
-    assert plot(dashboard, "returns").bounding_box()["y"] - dashboard.bounding_box()["y"] < 430
+    curve = plot(dashboard, "returns").bounding_box()
+    assert curve["y"] + curve["height"] - dashboard.bounding_box()["y"] < 768  # a small laptop's screen
     book.touch("fail 7"), book.run(1)
     wait_for_points(dashboard, "returns", "mean", 3)
     look("failed", "the simulator crashed", checks=True)
