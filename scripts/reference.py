@@ -2,7 +2,6 @@
 
 import argparse
 import inspect
-import textwrap
 from collections.abc import Iterator
 from enum import Enum
 from functools import cached_property
@@ -26,7 +25,7 @@ BUILT_BY_USERS = (Evaluator, Task, Study)
 
 _NOTICE = f"<!-- Generated from the source code. To change it, edit that and run: {COMMAND} -->"
 _LABELS = {"parameters": "Arguments", "attributes": "Attributes", "raises": "Raises"}
-_SIGNATURE_WIDTH = 80
+_CODE_WIDTH = 88
 
 
 def members(cls: type) -> dict[str, Any]:
@@ -59,6 +58,15 @@ def _default(parameter: inspect.Parameter) -> str:
     return f"`{value!r}`".replace("'", '"')
 
 
+def _code(parts: list[str]) -> str:
+    """A block that is wrapped only between the parts."""
+    lines = parts[:1]
+    for part in parts[1:]:
+        fits = len(lines[-1]) + len(part) < _CODE_WIDTH
+        lines[-1:] = [f"{lines[-1]} {part}"] if fits else [lines[-1], f"    {part}"]
+    return "\n".join(["```text", *lines, "```"])
+
+
 def _signature(name: str, item: Any) -> str:
     parts = list[str]()
     for each in parameters(item).values():
@@ -66,9 +74,8 @@ def _signature(name: str, item: Any) -> str:
             parts.append("*")
         default = "" if each.default is each.empty else _default(each)
         value = default.strip("`") if default.startswith("`") else "..."
-        parts.append(f"{each.name}={value}".replace(" ", "\0") if default else each.name)
-    lines = textwrap.fill(f"{name}({', '.join(parts)})", _SIGNATURE_WIDTH, subsequent_indent="    ")
-    return "```text\n" + lines.replace("\0", " ") + "\n```"
+        parts.append(f"{each.name}={value}" if default else each.name)
+    return _code((f"{name}(" + ",\n".join(parts) + ")").splitlines())
 
 
 def _entry(entry: Any, parameter: inspect.Parameter | None) -> str:
@@ -121,7 +128,7 @@ def _command_page() -> Iterator[str]:
             usage.append(f"[{' '.join(words)}]" if action.option_strings else " ".join(words))
             rows.append(f"| `{', '.join([*action.option_strings[:-1], ' '.join(words)])}` | {action.help} |")
         yield from (f"## rleval {choice.dest}", _sentence(choice.help or ""))
-        yield from ("```text\n" + " ".join(usage) + "\n```", "\n".join(rows))
+        yield from (_code(usage), "\n".join(rows))
 
 
 def pages() -> dict[str, str]:
