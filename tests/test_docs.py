@@ -82,8 +82,6 @@ def evaluators(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", [name for name in PAGES if blocks(name)])
 def test_a_pages_samples_run_in_order_with_nothing_else_defined(name, evaluators, monkeypatch):
-    if name == "docs/dashboard.md" and "import Evaluator" not in PAGES[name].read_text():
-        pytest.xfail("its sample does not stand on its own yet")
     namespace = {"__name__": "__main__"}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
