@@ -5,6 +5,7 @@ import time
 from collections import deque
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import replace
 from weakref import WeakMethod
 
 from torch import nn
@@ -98,7 +99,9 @@ class Buttons:
     def _capture(self) -> Score:
         subject = self._subject
         self._check_variables()
-        return Score.of(self._sources, subject, None, self._tasks) if isinstance(subject, Given) else subject
+        if not isinstance(subject, Given):
+            return subject
+        return Score.of(self._sources, replace(subject, is_click=True), None, self._tasks)
 
     def _submit_click(self, request: Score) -> None:
         with suppress(IndexError, Refused):  # cancelled meanwhile, or the queue is full and the engine has said so

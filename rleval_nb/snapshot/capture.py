@@ -34,6 +34,7 @@ class Given:
 
     policy: object = None
     others: Mapping[str, object] = field(default_factory=dict)
+    is_click: bool = False
 
     @classmethod
     def from_arguments(
@@ -150,7 +151,7 @@ class Sources:
 
     def rebound(self, given: Given) -> Finding | None:
         """Says so if ``given`` stands for a policy that the notebook has replaced."""
-        return self._variables.rebound() if given.policy is None else None
+        return self._variables.rebound(given.is_click) if given.policy is None else None
 
     def needs_training_thread(self, given: Given) -> bool:
         """Whether no other thread can capture ``given`` whole. Only a module's updates can be watched."""

@@ -75,14 +75,17 @@ class Variables:
         self._paths = _paths_to(policy) if policy is not None and _namespace() else {}
         _watching.add(self)
 
-    def rebound(self) -> Finding | None:
+    def rebound(self, is_click: bool) -> Finding | None:
+        """A newer evaluator of the new policy, as in a sweep, is no cause for a warning. A click here still is."""
         for path, old in self._paths.items():
             new = _namespace().get(path[0])
             for name in path[1:]:
                 new = _attributes(new).get(name)
             if new is old or _family(new) != _family(old) or _holds(new, old):
                 continue
-            if not any(_holds(each._policy, new) for each in list(_watching) if each is not self):
+            is_watched = any(_holds(each._policy, new) for each in list(_watching) if each is not self)
+            if is_click or not is_watched:
                 text = f"'{'.'.join(path)}' now holds another object than this evaluator watches, so scores are of "
-                return Finding("stale-policy", text + "the earlier policy. Create the evaluator again.")
+                cure = "Display the newer evaluator." if is_watched else "Create the evaluator again."
+                return Finding("stale-policy", f"{text}the earlier policy. {cure}")
         return None

@@ -67,7 +67,8 @@ class _Outputs:
         widget = self.dashboard()
         view = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
         handle = display({**NOTHING, _WIDGET_VIEW: view}, raw=True, display_id=True)
-        self._outputs.append(_Output(handle, partial(widget.saved.remove, widget.saved.display()), cell))
+        summary_id = widget.saved.display(cell and cell[1])
+        self._outputs.append(_Output(handle, partial(widget.saved.remove, summary_id), cell))
         _presenting.add(self)
 
     def _drop_outputs(self, running: tuple[str, str], keep_widget: bool) -> None:

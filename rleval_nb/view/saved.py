@@ -7,6 +7,7 @@ A view hides it for as long as the view is on the page.
 import math
 import threading
 import time
+import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -38,10 +39,12 @@ class SavedOutputs:
         self._shown, bundle = self._version(), self._render()
         return {**bundle, "text/html": assets.template("saved.html").render(key=self._key, html=bundle["text/html"])}
 
-    def display(self) -> str:
+    def display(self, execution: str | None) -> str:
+        """Those of one execution of a cell share an id, because a loop may display and clear thousands."""
+        display_id = f"{self._key}-{execution or uuid.uuid4().hex}"
         with self._lock:
             self.refresh(at_once=True)
-            display_id = display(self._bundle(), raw=True, display_id=True).display_id
+            display(self._bundle(), raw=True, display_id=display_id)
             self._outputs[display_id], self._is_wanted = get_ipython().display_pub, True
         return display_id
 
@@ -50,8 +53,9 @@ class SavedOutputs:
 
     def remove(self, display_id: str) -> None:
         with self._lock:
-            self._update(display_id, NOTHING)
-            del self._outputs[display_id]
+            if display_id in self._outputs:
+                self._update(display_id, NOTHING)
+                del self._outputs[display_id]
 
     def refresh(self, at_once: bool = False) -> bool:
         """Whether it has yet to."""

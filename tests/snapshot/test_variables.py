@@ -10,6 +10,7 @@ from torch import nn
 
 from rleval_nb import Evaluator
 from tests.helpers import Countdown, codes, linear
+from tests.page import Page
 
 
 class Agent:
@@ -74,3 +75,10 @@ def test_weights_that_are_given_are_not_the_watched_ones(run_cell):
     variables = run_cell("policy = linear(); watch(policy); policy = linear(bias=3)")
     result = variables["made"][0].evaluate(variables["policy"])
     assert (result.mean, result.warnings) == (6, [])
+
+
+def test_a_click_on_an_earlier_evaluator_of_a_sweep_is_a_warning(run_cell):
+    earlier, _ = run_cell("for bias in (1, 2): policy = linear(bias=bias); watch(policy)")["made"]
+    Page(earlier).send("evaluate")
+    earlier.wait()
+    assert earlier.run.latest.mean == 2 and "Display the newer evaluator." in earlier.run.latest.warnings[0]

@@ -1,6 +1,7 @@
 // The line that says what is going on, and what to do next.
 import { formatNumber, h, setText, shorten } from "./dom.js";
 
+const MAX_CAUSE = 180; // characters
 const ACTIVITIES = { evaluating: "Evaluating", confirming: "Confirming", replaying: "Replaying" };
 
 // What any view says when its kernel is out of reach. `again` tells how to get it back.
@@ -36,11 +37,12 @@ function answerTo({ status }, commands) {
 }
 
 function trouble(store) {
-  const [{ failure, axis }, hang, stale] = [store.run, noticeWith(store, "hanging"), noticeWith(store, "stale-policy")];
+  const [{ failure }, hang, stale] = [store.run, noticeWith(store, "hanging"), noticeWith(store, "stale-policy")];
   if (hang) return { state: "Hanging", tone: "warning", text: hang, hasDetails: true };
   if (stale) return { state: "Earlier policy", tone: "warning", text: stale, hasDetails: true };
   if (!failure) return null;
-  const text = `Failed at ${axis === "evaluation" && store.curve.length ? "evaluation" : "step"} ${formatNumber(failure.step)}: ${failure.message}`;
+  const cause = failure.message.length > MAX_CAUSE ? `${failure.message.slice(0, MAX_CAUSE)}…` : failure.message.replace(/\.?$/, ".");
+  const text = `Failed at step ${formatNumber(failure.step)}: ${cause}${store.canEvaluate ? " Mend the cause, and press “Evaluate now”." : ""}`;
   return { state: "Failed", tone: "failure", text, hasDetails: true };
 }
 

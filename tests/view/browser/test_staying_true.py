@@ -92,7 +92,10 @@ def test_the_saved_output_follows_after_a_reload_too_and_a_shut_down_kernel_is_n
     wait_for_points(book.dashboard(1), "returns", "mean", 1)
     book.reload()
     wait_for_points(book.dashboard(1), "returns", "mean", 1)
+    book.page.evaluate(f"{_KERNEL}.session.kernel.reconnect()")  # as after a laptop's sleep
     book.run(3)
+    wait_for_points(book.dashboard(1), "returns", "mean", 3)
+    expect(button(book.dashboard(1), "Evaluate now")).to_be_visible()
     expect(book.cell(1).locator(".rl-saved")).to_contain_text("step 300")
     book.page.evaluate(f"{_KERNEL}.shutdown()")
     expect(state(book.dashboard(1))).to_have_text("No longer live")
