@@ -1,5 +1,7 @@
 """The main job in Notebook 7, in Voilà and in Firefox. The other files use JupyterLab in Chromium."""
 
+import re
+
 import pytest
 from playwright.sync_api import expect
 
@@ -33,7 +35,8 @@ SET_UP = """
 """
 STUDY = "Study('runs')"
 MEANS = [6, 9, 12]
-WHITE = "rgb(255, 255, 255)"
+LABELS_ARE = """([plot, light]) =>
+    getComputedStyle(plot.querySelector(".xtick text")).fill.match(/\\d+/g).every(value => value > 128 === light)"""
 # The colour in the middle of the decoded frame, once the video has got past its first, dark ones.
 COLOUR_ONCE_RED = """video => {
     const canvas = new OffscreenCanvas(1, 1).getContext("2d");
@@ -54,11 +57,12 @@ def watch_click_and_replay(book, name):
     button(dashboard, "Evaluate now").click()
     wait_for_points(dashboard, "returns", "mean", 3)
     assert trace(dashboard, "returns", "mean") == MEANS
+    check_labels(book, are_light=False)
     screenshot(book.page, f"{name}-overview")
 
     dashboard.get_by_role("tab", name="Episodes").click()
     button(dashboard, "Replay episode 2").click()
-    video = dashboard.locator("video").element_handle()
+    video = dashboard.locator("video:visible").element_handle()
     # Painted's red is 40 times its step, and its green 20 times its seed.
     late_frame = book.page.wait_for_function(COLOUR_ONCE_RED, arg=video)
     assert late_frame.json_value()[1:] == pytest.approx([40, 100], abs=12)
@@ -79,9 +83,23 @@ def end_training(book):
     book.wait_for_file("trained")
 
 
+def check_labels(book, are_light):
+    book.page.wait_for_function(LABELS_ARE, arg=[plot(book.dashboard(0), "returns").element_handle(), are_light])
+
+
 def check_study(book):
     expect(book.cell(2).locator(".rl-scores tbody td").first).to_contain_text("12.0")
     expect(plot(book.cell(2), "curves")).to_be_visible()
+
+
+def check_summaries_are_hidden(book):
+    expect(book.cell(0).locator(".rl-saved")).to_be_attached()
+    expect(book.page.locator(".rl-saved:visible, .rl-static:visible")).to_have_count(0)
+
+
+def check_no_longer_live(book):
+    expect(book.dashboard(0)).to_contain_text("No longer live")
+    expect(button(book.dashboard(0), re.compile("Evaluate now|Export report"))).to_have_count(0)
 
 
 def test_notebook_7(notebook, open_report):
@@ -92,9 +110,16 @@ def test_notebook_7(notebook, open_report):
     end_training(book)
     book.run(2)
     check_study(book)
+    check_summaries_are_hidden(book)
     book.use_theme("dark")
-    expect(plot(book.dashboard(0), "returns").locator(".xtick text").first).to_have_css("fill", WHITE)
+    check_labels(book, are_light=True)
     screenshot(book.page, "notebook7-dark")
+
+    book.page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    check_no_longer_live(book)
+    check_summaries_are_hidden(book)
+    assert trace(book.dashboard(0), "returns", "mean") == MEANS
+    screenshot(book.page, "notebook7-restarted")
 
 
 @pytest.mark.timeout(240)
@@ -109,8 +134,9 @@ def test_firefox(notebook, open_report, tmp_path):
     end_training(book)
     book.run(2)
     check_study(book)
+    check_summaries_are_hidden(book)
     book.use_theme("dark")
-    expect(plot(book.dashboard(0), "returns").locator(".xtick text").first).to_have_css("fill", WHITE)
+    check_labels(book, are_light=True)
     screenshot(book.page, "firefox-dark")
 
     report = open_report(path)
@@ -128,6 +154,7 @@ def test_voila_with_training_in_a_buttons_callback(notebook, open_report):
     assert trace(open_report(export(book)), "returns", "mean") == MEANS
     end_training(book)
     check_study(book)
+    check_summaries_are_hidden(book)
     assert book.hosts == {"127.0.0.1"}
 
 
@@ -150,7 +177,6 @@ IN_A_THREAD = """
 """
 
 
-@pytest.mark.xfail(reason="an idle kernel serves the click during the other thread's update")
 def test_voila_with_training_in_a_thread_whose_update_a_click_interrupts(notebook):
     book = notebook(SET_UP, IN_A_THREAD, front_end=Voila, color_scheme="dark")
     dashboard = book.dashboard(0)
@@ -161,5 +187,5 @@ def test_voila_with_training_in_a_thread_whose_update_a_click_interrupts(noteboo
     book.touch("mend")
     wait_for_points(dashboard, "returns", "mean", 2)
     assert trace(dashboard, "returns", "mean") == [3, 6]
-    expect(plot(dashboard, "returns").locator(".xtick text").first).to_have_css("fill", WHITE)
+    check_labels(book, are_light=True)
     screenshot(book.page, "voila-dark")
