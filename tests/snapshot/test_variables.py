@@ -1,6 +1,7 @@
 """A notebook's variable that has got another policy is a warning. One that still leads to the same weights is none."""
 
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import IPython
 import numpy as np
@@ -27,7 +28,7 @@ def run_cell(monkeypatch):
     """Runs code as a notebook would, and gives the variables."""
     variables = {"Evaluator": Evaluator, "Agent": Agent, "env": Countdown, "linear": linear, "nn": nn, "np": np}
     variables |= {"torch": torch, "made": []}
-    monkeypatch.setattr(IPython, "get_ipython", lambda: SimpleNamespace(user_ns=variables))
+    monkeypatch.setattr(IPython, "get_ipython", lambda: SimpleNamespace(user_ns=variables, events=Mock()))
     exec("def watch(*args, **kwargs): made.append(Evaluator(env, *args, num_trajectories=1, **kwargs))", variables)
     yield lambda code: exec(code, variables) or variables
     for evaluator in variables["made"]:
