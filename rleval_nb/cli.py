@@ -1,6 +1,7 @@
 """The rleval command."""
 
 import argparse
+import io
 import sys
 import warnings
 from collections.abc import Sequence
@@ -116,6 +117,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     The exit code is 0 on success, 1 if a run or a file is at fault, 2 for bad usage, and 130 after an interrupt.
     """
     arguments = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, a pipe or a file has an encoding that lacks most signs
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _print_warning  # type: ignore[assignment]

@@ -1,5 +1,6 @@
 """The rleval command."""
 
+import io
 import os
 
 import pytest
@@ -66,3 +67,9 @@ def test_demo_opens_a_copy_and_keeps_the_users_edits(tmp_path, monkeypatch):
     copy.write_text("edited")
     main(["demo", "--out", str(copy.parent)])
     assert copy.read_text() == "edited"
+
+
+def test_a_name_that_the_outputs_encoding_lacks_is_escaped(tmp_path, monkeypatch):
+    run_of([[1, 2]], name="\u03bb=0.9", folder=tmp_path)
+    monkeypatch.setattr("sys.stdout", output := io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
+    assert main(["show", str(tmp_path)]) == 0 and rb"\u03bb=0.9" in output.buffer.getvalue()

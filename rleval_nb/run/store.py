@@ -6,7 +6,8 @@ import sqlite3
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from pathlib import Path
+from pathlib import Path, PurePath
+from urllib.parse import quote
 from zlib import crc32
 
 import filelock
@@ -52,6 +53,12 @@ def _insert(connection: sqlite3.Connection, events: Sequence[StoredEvent], store
     connection.commit()
 
 
+def uri_of(path: PurePath) -> str:
+    """SQLite refuses a host, so the server of a Windows share stays part of the path."""
+    name = path.as_posix()
+    return f"file://{'' if name.startswith('/') else '/'}{quote(os.fsencode(name), safe='/:')}"
+
+
 def is_busy(error: BaseException) -> bool:
     return getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY")
 
@@ -81,7 +88,7 @@ class Store:
     def _connect(self, patience: float) -> sqlite3.Connection:
         self.inside(files.ROLLBACK_JOURNAL)
         # Readers ask for write access too: they may have to roll back what a killed writer began.
-        connection = sqlite3.connect(f"{self.inside(DATABASE).as_uri()}?mode=rw", patience, uri=True)
+        connection = sqlite3.connect(f"{uri_of(self.inside(DATABASE))}?mode=rw", patience, uri=True)
         connection.execute("PRAGMA trusted_schema = OFF")
         return connection
 

@@ -1,6 +1,5 @@
 """What the engine needs from a back end, and the choice of one."""
 
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
@@ -56,8 +55,6 @@ class Backend:
                 raise ValueError("weight_sync_schemes need backend='process'. Ray carries the weights itself.")
         if self.name == "thread" and self.workers > 1:
             raise ValueError("num_workers above 1 needs backend='process' or backend='ray'.")
-        if self.name == "process" and os.name != "posix":
-            raise ValueError("backend='process' needs Linux or macOS. Use backend='thread' or backend='ray'.")
 
     def worker_factory(self, configs: Configs, is_training_env: Callable[[object], bool]) -> Callable[[], Worker]:
         if self.name == "thread":

@@ -1,14 +1,13 @@
 """Worker processes.
 
 They are started as plain programs and not through multiprocessing, which would import the user's
-script again in each. A session of their own keeps a kernel interrupt from reaching them.
+script again in each. They talk through multiprocessing's pipes, which every system has.
 """
 
 import contextlib
 import multiprocessing
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import tempfile
@@ -18,29 +17,25 @@ from pathlib import Path
 from typing import Any
 
 from rleval_nb.rollout.job import Job
-from rleval_nb.workers import orders, parcels
+from rleval_nb.workers import launching, orders, parcels
 from rleval_nb.workers.remote import Message, Startup
 from rleval_nb.workers.schemes import Sender
 
 _POLL_SECONDS = 0.02
 _EXIT_SECONDS = 2.0
 _LOG_TAIL = 4_000
+_WAITED_AT_ONCE = 60  # Windows takes no more than 63
 
 
 class ProcessLink:
-    def __init__(self, startup: Startup, index: int, schemes: bytes | None, descriptors: Sequence[int]) -> None:
+    def __init__(self, startup: Startup, index: int, schemes: bytes | None, handles: Sequence[int]) -> None:
         self.connection, theirs = multiprocessing.Pipe()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  (its output must not land in the notebook)
         program = Path(__file__).with_name("process_main.py")
         with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", str(program), str(theirs.fileno()), str(os.getpid())],
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-                pass_fds=(theirs.fileno(), *descriptors),
-                start_new_session=True,
-            )
+            arguments = ["-P", str(program), str(theirs.fileno()), str(os.getpid())]
+            self._program = launching.launch(arguments, {theirs.fileno(), *handles}, self._log)
+        self._process = self._program.process
         authkey = bytes(multiprocessing.current_process().authkey)
         path = [*sys.path, str(Path(__file__).parents[2])]
         with contextlib.suppress(OSError):  # it needs the path before it can import ``orders``
@@ -60,11 +55,7 @@ class ProcessLink:
                 return self.connection.recv()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_EXIT_SECONDS)
-        code = self._process.returncode
-        cause = f"exited with code {code}"
-        if code is not None and code < 0:
-            hint = {signal.SIGKILL: " (perhaps for lack of memory)", signal.SIGSEGV: " (a segmentation fault)"}
-            cause = f"was killed by {signal.Signals(-code).name}{hint.get(signal.Signals(-code), '')}"
+        cause = launching.cause_of_death(self._process.returncode)
         self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - _LOG_TAIL))
         output = self._log.read().decode(errors="replace")
         return ("died", f"The worker process died: it {cause}. The next request starts a new one.", output)
@@ -72,10 +63,9 @@ class ProcessLink:
     def close(self, at_once: bool) -> list[Message]:
         if not at_once:
             self.send("stop")
-        last_words = [self.read()] if not at_once and self.connection.poll(_EXIT_SECONDS) else []
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
+        # On Windows, poll() raises once the other end has closed.
+        last_words = [self.read()] if not at_once and wait([self.connection], _EXIT_SECONDS) else []
+        self._program.end()
         self.connection.close()
         self._log.close()
         return last_words
@@ -101,8 +91,8 @@ class ProcessTransport:
             if links[index] is not None:
                 links[index].close(at_once=True)
                 links[index] = None
-            schemes, descriptors = self._sender.for_worker() if self._sender else (None, [])
-            links[index] = ProcessLink(self._startup, index, schemes, descriptors)
+            schemes, handles = self._sender.for_worker() if self._sender else (None, [])
+            links[index] = ProcessLink(self._startup, index, schemes, handles)
         if lost and self._sender is not None:
             self._sender.connect()
 
@@ -112,7 +102,10 @@ class ProcessTransport:
         return self._sender.send(job, lambda index: links[index].is_alive)
 
     def receive(self, links: Sequence[ProcessLink]) -> list[tuple[ProcessLink, Message]]:
-        readable = wait([link.connection for link in links], _POLL_SECONDS)
+        readable: list[object] = []
+        for start in range(0, len(links), _WAITED_AT_ONCE):
+            connections = [link.connection for link in links[start : start + _WAITED_AT_ONCE]]
+            readable += wait(connections, _POLL_SECONDS if start == 0 else 0)
         return [(link, link.read()) for link in links if link.connection in readable or not link.is_alive]
 
     def close(self) -> None:

@@ -3,10 +3,8 @@
 import copy
 import io
 import weakref
-from collections import ChainMap
-from multiprocessing import context, reduction
-from multiprocessing.connection import Connection
-from typing import Any, ClassVar
+from multiprocessing import connection, context
+from typing import Any
 
 import cloudpickle
 from torchrl.weight_update import WeightSyncScheme
@@ -30,39 +28,31 @@ def excuse(scheme: WeightSyncScheme, worker: int) -> None:
     scheme._ack_queues[worker].put("updated")
 
 
-class _Inherited(int):
-    """A file descriptor that has the same number in the child."""
-
-    def detach(self) -> int:
-        return int(self)
-
-
 class _Spawn:
-    """Takes the place of multiprocessing's launcher while queues are pickled."""
-
-    DupFd = _Inherited
+    """Takes the place of multiprocessing's launcher while queues are pickled. A handle keeps its number."""
 
     def __init__(self) -> None:
-        self.descriptors: list[int] = []
+        self.handles: list[int] = []
 
-    def duplicate_for_child(self, descriptor: int) -> int:
-        self.descriptors.append(descriptor)
-        return descriptor
+    def duplicate_for_child(self, handle: int) -> int:
+        self.handles.append(handle)
+        return handle
 
 
 class _Pickler(cloudpickle.Pickler):
-    dispatch_table: ClassVar[Any] = ChainMap(
-        {Connection: reduction.ForkingPickler._extra_reducers[Connection]},  # type: ignore[attr-defined]
-        cloudpickle.Pickler.dispatch_table,
-    )
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, connection._ConnectionBase):  # a pipe has a class of its own on Windows
+            return super().reducer_override(value)
+        handle = context.get_spawning_popen().duplicate_for_child(value.fileno())  # type: ignore[union-attr]
+        return type(value), (handle, value.readable, value.writable)
 
 
 def pickle_for_child(value: object) -> tuple[bytes, list[int]]:
-    """The pickle, and the file descriptors that the child must inherit to load it."""
+    """The pickle, and the handles that the child must inherit to load it."""
     spawn, file = _Spawn(), io.BytesIO()
     context.set_spawning_popen(spawn)  # type: ignore[arg-type]  # for this thread only
     try:
         _Pickler(file).dump(value)
     finally:
         context.set_spawning_popen(None)
-    return file.getvalue(), spawn.descriptors
+    return file.getvalue(), spawn.handles
