@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from types import FunctionType
+from types import FunctionType, MethodDescriptorType
 from typing import Any
 
 _lock = threading.Lock()
@@ -20,7 +20,7 @@ class _Switch:
         return self.by_thread.get(threading.get_ident(), self.__wrapped__)(*args, **kwargs)
 
     def __get__(self, instance: object, _owner: type | None = None) -> Any:
-        is_method = instance is not None and isinstance(self.__wrapped__, FunctionType)
+        is_method = instance is not None and isinstance(self.__wrapped__, FunctionType | MethodDescriptorType)
         return partial(self, instance) if is_method else self
 
     def __getattr__(self, name: str) -> Any:
@@ -37,9 +37,9 @@ if hasattr(os, "register_at_fork"):
 
 
 @contextmanager
-def patched(module: object, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    """``replacement`` gets the original function, and then the arguments."""
-    thread = threading.get_ident()
+def patched(module: object, name: str, replacement: Callable[..., Any], thread: int | None = None) -> Iterator[None]:
+    """``replacement`` gets the original function, and then the arguments. The thread is this one by default."""
+    thread = thread or threading.get_ident()
     with _lock:
         if not isinstance(switch := getattr(module, name), _Switch):
             setattr(module, name, switch := _Switch(switch))
