@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
+TORCH ?= torch==2.13.0
 PIP = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint docs bench reference
+.PHONY: demo test lint docs bench reference installs
 
 demo: $(VENV)/.demo
 	$(VENV)/bin/jupyter lab notebooks/quickstart.ipynb $$([ "$$(id -u)" = 0 ] && echo --allow-root)
@@ -25,6 +26,10 @@ bench: $(VENV)/.dev
 
 reference: $(VENV)/.dev
 	$(VENV)/bin/python -m benchmarks.reference
+
+installs: $(VENV)/.dev
+	@.ci/find-browser $(VENV)
+	RLEVAL_TORCH='$(TORCH)' $(VENV)/bin/python -m pytest -rP tests/view/browser/installs.py
 
 # torch goes first, so that nothing else picks its version.
 $(VENV)/.demo: pyproject.toml constraints.txt

@@ -9,6 +9,7 @@ dependencies:
   - ipywidgets>=8.1.5,<9
   - jinja2>=3.1.4
   - jupyterlab>=4.4,<5
+  - markdown-it-py>=3.0
   - numpy>=2.0
   - pandas>=2.2.2
   - plotly>=6.1

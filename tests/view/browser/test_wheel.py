@@ -23,6 +23,7 @@ def test_the_installed_wheel(tmp_path, notebook, open_report):
         [sys.executable, "-m", "pip", "install", "-q", "--no-index", "--no-deps", "--target", site, wheel], check=True
     )
     assert (site / "rleval_nb" / "py.typed").exists() and not (site / "tests").exists()
+    assert (site / "rleval_nb/view/findings.md").read_bytes() == (ROOT / "docs/findings.md").read_bytes()
 
     # A short budget: `make reference` shows that the full one learns.
     quickstart = site / "rleval_nb" / "demo" / "quickstart.ipynb"
