@@ -9,13 +9,14 @@ function screenView() {
   video.muted = true;
   const [swatch, label, score] = [h("i"), h("b"), h("span", { class: "rl-muted" })];
   const waiting = h("p", { class: "rl-muted" });
-  const element = h("figure", { class: "rl-screen" }, h("figcaption", {}, swatch, label, score), h("div", {}, video, waiting));
+  const picture = h("div");
+  const element = h("figure", { class: "rl-screen" }, h("figcaption", {}, swatch, label, score), picture);
   const screen = { element, video, replay: null, update, showStep };
   video.onerror = () => screen.replay && say(`This browser cannot play the replay, which is ${screen.replay.type}.`);
 
   function say(text) {
     setText(waiting, text);
-    [waiting.hidden, video.hidden] = [!text, Boolean(text)];
+    arrange(picture, [text ? waiting : video]);
   }
 
   // Returns whether it is another replay.

@@ -15,9 +15,13 @@ export function axesOf(layout) {
   return Object.keys(layout).filter((name) => /^[xy]axis/.test(name));
 }
 
-function themed(layout, element, zoom) {
+function coloursOf(element) {
   const style = getComputedStyle(element);
-  const [text, muted, surface] = ["text", "muted", "surface"].map((name) => style.getPropertyValue(`--rl-${name}`).trim());
+  return ["text", "muted", "surface"].map((name) => style.getPropertyValue(`--rl-${name}`).trim());
+}
+
+function themed(layout, element, zoom) {
+  const [text, muted, surface] = coloursOf(element);
   const axis = (name) => ({
     gridcolor: "rgba(128, 133, 144, 0.18)",
     zerolinecolor: "rgba(128, 133, 144, 0.45)",
@@ -35,7 +39,7 @@ function themed(layout, element, zoom) {
     margin: { l: 56, r: 18, t: layout.showlegend ? 44 : 8, b: 45, ...layout.margin },
     paper_bgcolor: "rgba(0, 0, 0, 0)",
     plot_bgcolor: "rgba(0, 0, 0, 0)",
-    font: { family: style.fontFamily, size: 11, color: muted },
+    font: { family: getComputedStyle(element).fontFamily, size: 11, color: muted },
     hoverlabel: { bgcolor: surface, font: { color: text }, namelength: 40 },
     modebar: { bgcolor: "rgba(0, 0, 0, 0)", color: muted, activecolor: text, uirevision: "kept" },
     legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: "normal", uirevision: "kept" },
@@ -91,7 +95,7 @@ export class Plot {
   draw() {
     const { area, figure } = this;
     if (!figure || !area.clientWidth || this.held) return;
-    const key = JSON.stringify([this.version, area.clientWidth, area.clientHeight, getComputedStyle(area).color, this.zoom]);
+    const key = JSON.stringify([this.version, area.clientWidth, area.clientHeight, coloursOf(area), this.zoom]);
     if (key === this.drawn) return;
     const isFirst = !this.drawn;
     this.drawn = key;
