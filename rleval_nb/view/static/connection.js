@@ -45,6 +45,8 @@ function watchKernel(own, onLink) {
   own.on("comm_live_update", () => own.comm_live || lose());
   kernel?.disposed?.connect(lose);
   kernel?.statusChanged?.connect((_, status) => ["starting", "restarting", "autorestarting", "terminating", "dead"].includes(status) && lose());
+  // Voilà does not ask the server which kernels still run, so it learns of a shutdown only from this.
+  kernel?.iopubMessage?.connect((_, { header }) => header.msg_type === "shutdown_reply" && lose());
   kernel?.connectionStatusChanged?.connect((_, status) => isGone || onLink(status === "connected" ? "live" : "broken"));
 }
 
