@@ -65,7 +65,9 @@ def _replay_figures() -> dict[str, Figure]:
     """Their row is a list of replays."""
 
     def of(name: str, colour: str, index: int, field: str) -> Trace:
-        return line(name, colour, mode="lines", x0=1, bind={"kind": "fields", "fields": {"y": [index, field]}})
+        # The first is wider, to show where both get the same reward.
+        style = {"mode": "lines", "x0": 1, "line": {"color": colour, "width": 5 if name == "first" else 2}}
+        return line(name, colour, **style, bind={"kind": "fields", "fields": {"y": [index, field]}})
 
     figure = partial(new_figure, section="replay", x="step of the episode")
     pair = {field: [of("first", ORANGE, 0, field), of("second", BLUE, 1, field)] for field in ("rewards", "totals")}
