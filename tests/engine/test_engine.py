@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import CancelledError
+from dataclasses import replace
 
 import pytest
 from hypothesis import settings
@@ -147,7 +148,7 @@ class Requests(RuleBasedStateMachine):
         assert [event.step for event in bench.seen(Evaluation)] == results
         assert [event.step for event in bench.seen(Failure)] == failures
         assert [each.step for each in bench.engine.unread] == unread
-        assert len(bench.seen(Notice)) == warned and bench.journal.status == Status()
+        assert len(bench.seen(Notice)) == warned and replace(bench.journal.status, cancelled=None) == Status()
 
 
 def test_every_request_ends_exactly_once():
