@@ -10,6 +10,7 @@ from weakref import WeakMethod
 
 from torch import nn
 
+from rleval_nb import threads
 from rleval_nb.engine.engine import Engine, Refused
 from rleval_nb.engine.requests import CONFIRMATION_EPISODES, Confirm, Replay, Score, Tasks
 from rleval_nb.engine.stopping import Stopper
@@ -80,7 +81,7 @@ class Buttons:
             self._trainer = thread
 
     def _is_training_elsewhere(self) -> bool:
-        is_other = self._trainer is not threading.current_thread() and self._trainer.is_alive()
+        is_other = self._trainer is not threading.current_thread() and threads.has_work(self._trainer)
         return is_other or self._safe_points.is_stepping_elsewhere
 
     def _after_optimiser_step(self) -> None:

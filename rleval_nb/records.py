@@ -405,7 +405,7 @@ class Status:
     task: str | None = None
     task_of: tuple[int, int] = (0, 1)  # the task's index, and how many there are
     checkpoint_of: tuple[int, int] | None = None  # likewise
-    cancelled: str | None = None  # what last was, in words, until another request has come to its end
+    cancelled: str | None = None  # what last was, in words, until the user asks again or another request ends
 
 
 class Preview:

@@ -1,6 +1,7 @@
 """Locks and calls that an interrupt cannot leave half done. Only the main thread ever gets one."""
 
 import queue
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -51,3 +52,9 @@ def start(thread: threading.Thread) -> bool:
             raise error.__context__ from None
         return False
     return True
+
+
+def has_work(thread: threading.Thread) -> bool:
+    """A pool's thread lives on between its tasks."""
+    frame = sys._current_frames().get(thread.ident or 0) if thread.is_alive() else None
+    return frame is not None and frame.f_globals.get("__name__") != "concurrent.futures.thread"

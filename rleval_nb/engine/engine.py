@@ -170,6 +170,7 @@ class Engine:
                 ticket.request, self.count = replace(request, step=self.count), self.count + 1
             (future := ticket.future).add_done_callback(partial(_settle_if_alive, weakref.ref(self)))
             self._resting, self.submitted = False, self.submitted + 1
+            self._cancelled = None if origin in ("click", "call") else self._cancelled
             self._backlog.add(ticket)
             self._settle(has_changed=True)
             return future

@@ -145,8 +145,9 @@ class History:
         return event
 
     def _outlast_failure(self, evaluation: Evaluation) -> None:
-        """A later task's failure is stored just ahead of the result that lacks that task."""
-        if (failure := self.standing_failure) is not None:
+        """Old weights that work say nothing of training's. A later task's failure comes just ahead of its result."""
+        is_old = evaluation.aside or evaluation.confirms is not None
+        if (failure := self.standing_failure) is not None and (failure.aside or not is_old):
             is_its_own = not self.has_partial_result and failure.step == evaluation.step and evaluation.task is not None
             self.has_partial_result = is_its_own and evaluation.on_task(failure.task) is None
             self.standing_failure = failure if self.has_partial_result else None

@@ -2,18 +2,22 @@
 
 import sys
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
+from traceback import walk_stack
 from types import FunctionType, ModuleType
 from typing import Any
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from rleval_nb.adapters.copies import parts_of
+from rleval_nb.adapters.tables import ATOMS
 from rleval_nb.records import Finding
 
-_Path = tuple[str, ...]  # a variable, and perhaps attributes
-_MAX_DEPTH = 3  # as in agent.networks.actor
+_Path = tuple[str, ...]  # a variable, and perhaps attributes or keys
+_MAX_DEPTH = 4  # as in trainer.agent.networks.actor
+_MAX_MEMBERS = 1_000
 
 _watching: "weakref.WeakSet[Variables]" = weakref.WeakSet()
 
@@ -23,36 +27,44 @@ def _namespace() -> Mapping[str, Any]:
     return getattr(ipython and ipython.get_ipython(), "user_ns", {})
 
 
-def _attributes(owner: object) -> dict[str, Any]:
-    """Without running a property, or any other code of the user's."""
-    if not issubclass(type(owner), type | ModuleType | FunctionType):
-        with suppress(AttributeError):
-            own = object.__getattribute__(owner, "__dict__")
-            return {**own, **own.get("_modules", {})}
+def _members(owner: object) -> dict[Any, Any]:
+    """Its attributes or its items, without running a property."""
+    own: Any = owner
+    if not issubclass(type(owner), dict):
+        own = {}
+        if not issubclass(type(owner), type | ModuleType | FunctionType):
+            with suppress(Exception):  # it has none, or is a proxy
+                own = object.__getattribute__(owner, "__dict__")
+        own = {**own, **own.get("_modules", {})} if issubclass(type(owner), nn.Module) else own
+    return dict(dict.items(own)) if isinstance(own, dict) and len(own) <= _MAX_MEMBERS else {}
+
+
+def _parameters(value: object) -> list[nn.Parameter]:
+    return [each for each in parts_of(value) if isinstance(each, nn.Parameter)]
+
+
+def _given_paths(policy: object) -> dict[_Path, object]:
+    """Those that begin with a name in the statement that makes the evaluator, which leaves mere aliases out."""
+    variables = _namespace()
+    codes = [frame.f_code for frame, _ in walk_stack(None) if frame.f_globals is variables]
+    names = {name for code in codes for name in (*code.co_names, *code.co_consts) if isinstance(name, str)}
+    level: list[tuple[_Path, object]] = [((name,), variables[name]) for name in sorted(names & variables.keys())]
+    parts = policy.values() if isinstance(policy, dict) else policy if isinstance(policy, tuple | list) else ()
+    is_written_out = not any(each is policy for _, each in level) and len(parts) <= _MAX_MEMBERS
+    wanted = {id(policy), *(id(each) for each in parts if is_written_out and type(each) not in ATOMS)}
+    for _ in range(_MAX_DEPTH):
+        if found := {path: each for path, each in level if id(each) in wanted}:
+            return found
+        level = [((*path, key), each) for path, owner in level for key, each in _members(owner).items() if key in names]
     return {}
 
 
-def _public(values: Mapping[str, Any], path: _Path = ()) -> Iterator[tuple[_Path, object]]:
-    return (((*path, name), each) for name, each in list(values.items()) if not str(name).startswith("_"))
-
-
-def _parameters(value: object) -> set[int]:
-    return {id(each) for each in parts_of(value) if isinstance(each, nn.Parameter)}
-
-
-def _paths_to(policy: object) -> dict[_Path, object]:
-    """Its own names if it has any, and otherwise those of what it was put together from."""
-    level = variables = list(_public(_namespace()))
-    for depth in range(1, _MAX_DEPTH + 1):
-        if found := {path: each for path, each in level if each is policy}:
-            return found
-        if depth < _MAX_DEPTH:
-            level = [entry for path, each in level for entry in _public(_attributes(each), path)]
-    members = policy.values() if isinstance(policy, dict) else policy if isinstance(policy, tuple | list) else ()
-    wanted = {id(each) for each in members if not isinstance(each, int | float | str | None)}
-    if isinstance(policy, nn.Module) and (count := len(list(policy.parameters()))):
-        wanted = {id(each) for each in policy.modules() if len(list(each.parameters())) == count}
-    return {path: each for path, each in variables if id(each) in wanted}
+def _inner_paths(policy: object) -> dict[_Path, object]:
+    """The variables of a network that the policy only wraps."""
+    if not isinstance(policy, nn.Module) or not (count := len(list(policy.parameters()))):
+        return {}
+    whole = {id(each) for each in policy.modules() if each is not policy and len(list(each.parameters())) == count}
+    return {(name,): each for name, each in list(_namespace().items()) if id(each) in whole and name[0] != "_"}
 
 
 def _family(value: object) -> str:
@@ -63,8 +75,12 @@ def _family(value: object) -> str:
 
 def _holds(outer: object, inner: object) -> bool:
     """As a compiled module holds the original."""
-    own = _parameters(inner)
-    return own <= _parameters(outer) if own else any(each is inner for each in parts_of(outer))
+    own = set(map(id, _parameters(inner)))
+    return own <= set(map(id, _parameters(outer))) if own else any(each is inner for each in parts_of(outer))
+
+
+def _shapes(value: object) -> list[object]:
+    return [None if is_lazy(each) else each.shape for each in _parameters(value)]
 
 
 class Variables:
@@ -72,7 +88,8 @@ class Variables:
 
     def __init__(self, policy: object) -> None:
         self._policy = policy
-        self._paths = _paths_to(policy) if policy is not None and _namespace() else {}
+        self._given = _given_paths(policy) if policy is not None and _namespace() else {}
+        self._paths = _inner_paths(policy) | self._given
         _watching.add(self)
 
     def rebound(self, is_click: bool) -> Finding | None:
@@ -80,8 +97,10 @@ class Variables:
         for path, old in self._paths.items():
             new = _namespace().get(path[0])
             for name in path[1:]:
-                new = _attributes(new).get(name)
+                new = _members(new).get(name)
             if new is old or _family(new) != _family(old) or _holds(new, old):
+                continue
+            if path not in self._given and _shapes(new) != _shapes(old):  # the name now serves for a critic
                 continue
             is_watched = any(_holds(each._policy, new) for each in list(_watching) if each is not self)
             if is_click or not is_watched:

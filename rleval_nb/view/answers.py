@@ -72,7 +72,8 @@ def _trend(history: History, task: str | None) -> Answer:
     )
     facts = _facts([against, summary.training_return(history, task)])
     if final is None or earlier is None:
-        return Answer(question, "–", "This takes two results on the curve.", "none", facts)
+        text = "This task has no result at the last step." if curve and final is None else "This takes two results."
+        return Answer(question, "–", text, "none", facts)
     comparison = compare_evaluations(final, earlier)
     text = f"{number(comparison.difference, '+')} since {where(earlier)}"
     if comparison.interval is None:

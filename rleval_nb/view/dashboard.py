@@ -218,8 +218,9 @@ class Dashboard(LiveWidget):
                 self._next_refresh = time.monotonic() + _FOLLOW_SECONDS
                 self._journal.refresh()
         is_unsaved = False
+        with self._journal.reporting("Updating the saved summary"):  # first, so that what is seen can be saved
+            is_unsaved = self.saved.refresh()
         with self._journal.reporting("Updating the dashboard"):
-            is_unsaved = self.saved.refresh()  # first, so that what can be seen can also be saved
             self._send_update()
         is_asked = bool(self._chores or (commands and commands.clicks))
         return self._journal.is_reader or self._feed.is_behind or is_unsaved or is_asked

@@ -1,11 +1,15 @@
 """Another thread reads the weights only while they are whole."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
 import pytest
 import torch
 from torchrl._utils import compile_with_warmup
 
 from rleval_nb.snapshot.safe_points import SafePoints
-from tests.helpers import linear
+from tests.helpers import PATIENCE, Countdown, linear
 
 
 class TestSafePoints:
@@ -76,3 +80,24 @@ class TestSafePoints:
             self.optimiser(module).step(interrupt)
         points.new_cell(module)
         assert points.read_aside(module, lambda: "copy") == "copy"
+
+
+def test_a_click_waits_for_a_pools_thread_only_while_that_trains(evaluator_for):
+    table, ticked, updated = np.ones(1, np.float32), threading.Event(), threading.Event()
+    evaluator = evaluator_for(Countdown, table, act=lambda table, _: table, num_trajectories=1)
+    evaluator.dashboard()
+
+    def train():
+        evaluator.tick(1)
+        table[0] = 100  # half of an update
+        ticked.set(), updated.wait(PATIENCE)
+        table[0] = 3
+
+    with ThreadPoolExecutor(1) as pool:
+        training = pool.submit(train)
+        ticked.wait(), evaluator._buttons.clicks.append(0.0), evaluator.wait()
+        assert not evaluator.run.results
+        updated.set(), training.result()
+        while not evaluator.run.results:  # the thread is back at its queue a moment after its task
+            evaluator.wait()
+        assert evaluator.run.latest.mean == 6

@@ -1,5 +1,6 @@
 """A notebook's variable that has got another policy is a warning. One that still leads to the same weights is none."""
 
+import ast
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -29,8 +30,15 @@ def run_cell(monkeypatch):
     variables = {"Evaluator": Evaluator, "Agent": Agent, "env": Countdown, "linear": linear, "nn": nn, "np": np}
     variables |= {"torch": torch, "made": []}
     monkeypatch.setattr(IPython, "get_ipython", lambda: SimpleNamespace(user_ns=variables, events=Mock()))
+    variables["unrelated"] = SimpleNamespace(_modules=["a"])
     exec("def watch(*args, **kwargs): made.append(Evaluator(env, *args, num_trajectories=1, **kwargs))", variables)
-    yield lambda code: exec(code, variables) or variables
+
+    def run(code):
+        for statement in ast.parse(code).body:  # IPython compiles each by itself
+            exec(compile(ast.Module([statement], []), "<cell>", "exec"), variables)
+        return variables
+
+    yield run
     for evaluator in variables["made"]:
         evaluator.shutdown()
 
@@ -41,6 +49,8 @@ def run_cell(monkeypatch):
         ("policy = linear()", "policy", "policy"),
         ("agent = Agent()", "agent.networks.actor", "agent.networks.actor"),
         ("net = linear()", "nn.Sequential(net, nn.Identity())", "net"),
+        ("net = linear()", "policy := nn.Sequential(net)", "net"),
+        ("nets = {'actor': linear(), 'critic': linear()}", "nets['actor']", "nets.actor"),
         ("table = np.ones(1, 'f')", "table, act=lambda table, _: table", "table"),
         ("a, b = linear(), np.ones(1, 'f')", "(a, b), act=lambda both, _: both[1]", "a"),
         ("class Net(nn.Linear): pass\nnet = Net(3, 1)", "net", "net"),
@@ -61,13 +71,16 @@ def test_running_the_models_cell_again_is_a_warning(run_cell, model, watched, na
         "del policy",
         "policy = 'ppo'",
         "policy = nn.Sequential(policy)",
-        "policy.load_state_dict(nn.Sequential(linear(bias=2), nn.Linear(1, 1)).state_dict())",
+        "body.load_state_dict(nn.Sequential(linear(bias=2), nn.Linear(1, 1)).state_dict())",
+        "best = linear()",
+        "body = nn.Sequential(nn.Linear(3, 7))",
         "for layer in [nn.Linear(1, 1)]: pass",
         "policy = linear(); watch(policy)",  # the next seed of a sweep
     ],
 )
 def test_other_uses_of_a_name_are_no_warning(run_cell, later):
-    model = "policy = nn.Sequential(linear(), nn.Linear(1, 1))\nfor layer in policy: pass\nwatch(policy)"
+    model = "body = nn.Sequential(linear(), nn.Linear(1, 1))\nbest = policy = nn.Sequential(body)\n"
+    model += "for layer in body: pass\nwatch(policy)"
     evaluator = run_cell(f"{model}\n{later}")["made"][0]
     assert evaluator.evaluate().warnings == []
 

@@ -62,6 +62,15 @@ def test_a_failure_stands_until_an_evaluation_has_worked_on_all_tasks(evaluator_
     assert said == [whole, none, part, part, whole, part, none]
 
 
+def test_old_weights_that_still_work_do_not_make_a_failure_good(evaluator_for):
+    evaluator = evaluator_for(functools.partial(Breaking, 2), linear(), num_trajectories=2)
+    first = evaluator.evaluate(step=100)
+    with pytest.raises(EvaluationError):
+        evaluator.evaluate(linear(bias=3), step=200)
+    evaluator.confirm(num_trajectories=2), evaluator.evaluate(evaluator.run.snapshot(first))
+    assert answers(evaluator._journal.history)[2].value == "Evaluation failed"
+
+
 def test_an_interrupted_call_says_what_was_cancelled_until_the_next_result(evaluator_for):
     class Interrupting(Countdown):
         def step(self, action):

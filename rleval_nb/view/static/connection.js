@@ -42,12 +42,16 @@ function watchKernel(own, onLink) {
   const { kernel } = own.widget_manager;
   let isGone = false;
   const lose = () => ((isGone = true), onLink("gone"));
+  const slots = [
+    [kernel?.disposed, lose],
+    [kernel?.statusChanged, (_, status) => ["starting", "restarting", "autorestarting", "terminating", "dead"].includes(status) && lose()],
+    // Voilà does not ask the server which kernels still run, so it learns of a shutdown only from this.
+    [kernel?.iopubMessage, (_, { header }) => header.msg_type === "shutdown_reply" && lose()],
+    [kernel?.connectionStatusChanged, (_, status) => isGone || onLink(status === "connected" ? "live" : "broken")],
+  ];
+  for (const [signal, slot] of slots) signal?.connect(slot);
   own.on("comm_live_update", () => own.comm_live || lose());
-  kernel?.disposed?.connect(lose);
-  kernel?.statusChanged?.connect((_, status) => ["starting", "restarting", "autorestarting", "terminating", "dead"].includes(status) && lose());
-  // Voilà does not ask the server which kernels still run, so it learns of a shutdown only from this.
-  kernel?.iopubMessage?.connect((_, { header }) => header.msg_type === "shutdown_reply" && lose());
-  kernel?.connectionStatusChanged?.connect((_, status) => isGone || onLink(status === "connected" ? "live" : "broken"));
+  own.once("destroy", () => slots.forEach(([signal, slot]) => signal?.disconnect(slot)));
 }
 
 // The class of the static summary that view/saved.py keeps beside each output.

@@ -90,7 +90,7 @@ export function playerView(store, plots, figures, count) {
     clock().play().catch(() => {});
   }
 
-  const pause = () => clock().pause();
+  const pause = () => screens.forEach((screen) => screen.video.pause());
 
   function onTime({ target, type }) {
     if (!longest || (target !== clock() && type !== "loadedmetadata")) return;
@@ -108,9 +108,10 @@ export function playerView(store, plots, figures, count) {
     longest = isReady ? screens.reduce((a, b) => (b.replay.rewards.length > a.replay.rewards.length ? b : a)) : null;
     timeLine.hidden = charts.hidden = !isReady;
     warnings.update(clips.filter((clip) => clip.replay?.mismatch).map((clip) => ({ kind: "warning", label: clip.name, text: clip.replay.mismatch })));
-    if (!isReady) return screens.forEach((screen) => (screen.video.pause(), screen.showStep(0)));
+    if (!isReady) return pause(), screens.forEach((screen) => screen.showStep(0));
     if (isNew) for (const { video } of screens) video.currentTime = 0;
     if (isNew && !matchMedia("(prefers-reduced-motion)").matches) play();
+    if (clock().paused) align(DRIFT_SECONDS);
     draw();
   }
 

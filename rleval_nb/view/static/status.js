@@ -25,15 +25,16 @@ function noticeWith(store, code) {
 }
 
 // What the user has just asked for.
-function answerTo({ status }, commands) {
+function answerTo({ status, run }, commands) {
   const waits = commands.isUnanswered() || status.clickWaits;
   const why = "Your click is waiting for the cell to reach a safe point, such as tick(), or to end.";
   if (commands.isOnItsWay("cancel")) return { state: "Cancelling", tone: "busy", text: waits ? why : "Asking the kernel to drop what is running or waiting." };
   if (commands.lastError) return { state: "Refused", tone: "warning", text: commands.lastError.message };
   if (waits) return { state: "Waiting", tone: "busy", text: why };
   if (status.stopping === "asked") return { state: "Stopping", tone: "busy", text: "Training ends when its loop next calls should_stop()." };
-  if (status.cancelled) return { state: "Cancelled", tone: "none", text: `Cancelled ${status.cancelled}. Earlier results are kept, and “Evaluate now” starts another.` };
-  return null;
+  if (!status.cancelled) return null;
+  const next = status.progress ? "" : "Earlier results are kept, and “Evaluate now” starts another.";
+  return { state: "Cancelled", tone: "none", text: `Cancelled ${status.cancelled}. ${run.stop ? `Training stopped. ${run.stop}` : next}` };
 }
 
 function trouble(store) {

@@ -2,6 +2,7 @@
 import { MAX_ROWS, survivors } from "./thinning.js";
 
 const MAX_REPLAYS = 16;
+const MAX_DETAIL = 200; // rows
 
 export const addressOf = (...parts) => JSON.stringify(parts);
 
@@ -97,12 +98,16 @@ export class Store {
     if (!this.fetchDetail || rows.length <= MAX_ROWS) return;
     const { kept, best, baseline } = this.run;
     const replayed = [...this.replays.values()].map((replay) => replay.result);
-    this.setRows(survivors(rows, new Set([...kept, best, baseline, this.ui.selected, ...replayed, ...this.detail])));
+    const inView = rows.filter(({ step }) => this.inView && step >= this.inView[0] && step <= this.inView[1]).map((row) => row.id);
+    const zoomed = inView.length <= MAX_DETAIL ? inView : [];
+    this.setRows(survivors(rows, new Set([...kept, best, baseline, this.ui.selected, ...replayed, ...zoomed, ...this.detail])));
+    if (!this.isThinned && inView.length > MAX_DETAIL) this.fetchDetail(this.inView);
     this.isThinned = true;
   }
 
   // Brings back what was let go of between two steps.
   lookAt(steps) {
+    this.inView = steps;
     if (this.isThinned) this.fetchDetail(steps);
   }
 
