@@ -41,7 +41,8 @@ def _find(variable, *names):
 
 @contextmanager
 def chromium(playwright):
-    executable = _find("RLEVAL_BROWSER", "chromium", "chromium-browser", "google-chrome")
+    # The headless shell draws no toolbar, which costs the whole browser two seconds for each window.
+    executable = _find("RLEVAL_BROWSER", "chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")
     try:
         launched = playwright.chromium.launch(executable_path=executable, args=CHROMIUM_ARGUMENTS)
     except Error:
