@@ -1,9 +1,11 @@
 import contextlib
 import importlib.util
+import multiprocessing
 import os
 import signal
 import socket
 import threading
+from multiprocessing import forkserver
 
 import psutil
 import pytest
@@ -46,6 +48,8 @@ def pytest_collection_modifyitems(config, items):
     if not only_loopback():
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("ray")])
         items[:] = [item for item in items if not item.get_closest_marker("ray")]
+    # That test is the longest by far. At the end of a parallel run, it would leave the other worker idle.
+    items.sort(key=lambda item: item.name != "test_ray_in_a_network_namespace")
 
 
 def _children():
@@ -93,6 +97,24 @@ def ray_cluster():
     yield ray
     ray.shutdown()
     assert not psutil.wait_procs(_children() - before, timeout=20)[1]
+
+
+@pytest.fixture(scope="session")
+def _forkserver():
+    multiprocessing.set_forkserver_preload(["tests.helpers", "torchrl.collectors"])
+    forkserver.ensure_running()
+    yield
+    os.kill(forkserver._forkserver._forkserver_pid, signal.SIGTERM)  # or it would wait for torch's helpers
+    forkserver._forkserver._stop()
+
+
+@pytest.fixture
+def quick_workers(_forkserver):
+    """TorchRL's workers get their arguments pickled as ever, but need not each import torch."""
+    method = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method("forkserver", force=True)
+    yield
+    multiprocessing.set_start_method(method, force=True)
 
 
 @pytest.fixture

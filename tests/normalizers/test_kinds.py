@@ -303,6 +303,7 @@ def test_a_collector_is_read_where_it_really_steps(evaluate):
 
 
 @pytest.mark.parametrize("cls", [MultiSyncCollector, MultiAsyncCollector])
+@pytest.mark.usefixtures("quick_workers")
 def test_a_multi_process_collector(evaluator_for, cls):
     policy = gaussian_actor()
     collector = cls([normalised_pendulum] * 2, policy, frames_per_batch=100, total_frames=400)

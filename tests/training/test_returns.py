@@ -128,6 +128,7 @@ def test_a_batchs_end_that_is_only_marked_as_truncated_ends_nothing(evaluator_of
     ("kind", "options"),
     [(MultiSyncCollector, {"cat_results": 0}), (MultiSyncCollector, {"split_trajs": True}), (MultiAsyncCollector, {})],
 )
+@pytest.mark.usefixtures("quick_workers")
 def test_collectors_in_other_processes(evaluator_of, collector_of, kind, options):
     def make_env(offset):
         return transformed(RewardScaling(0, 1), env=partial(Counting, offset))

@@ -17,12 +17,19 @@ import psutil
 
 ROOT = Path(__file__).parents[3]
 OLD_KERNEL = Path(sys.prefix) / "ipykernel6"  # `make test` installs it there
+# Searching torch's objects for garbage would cost each kernel over a second, while it imports and when it exits.
+LAUNCHER = """
+import atexit, gc, runpy
+gc.set_threshold(100_000)
+atexit.register(gc.freeze)
+runpy.run_module("ipykernel_launcher", run_name="__main__", alter_sys=True)
+"""
 
 
 def _write_kernel(home, name, python_path):
     folder = home / "data" / "kernels" / name
     folder.mkdir(parents=True)
-    command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+    command = [sys.executable, "-c", LAUNCHER, "-f", "{connection_file}"]
     environment = {"PYTHONPATH": os.pathsep.join(map(str, python_path))}
     (folder / "kernel.json").write_text(
         json.dumps({"argv": command, "display_name": name, "language": "python", "env": environment})
