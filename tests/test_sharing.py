@@ -128,7 +128,7 @@ def test_ticks_between_step_async_and_step_wait(evaluator_for):
 @pytest.mark.parametrize(
     ("kind", "backend"), [("raw", "thread"), ("SerialEnv", "thread"), ("spawned", "thread"), ("raw", "process")]
 )
-def test_trainings_monitor_file_is_left_alone(evaluate, tmp_path, kind, backend):
+def test_trainings_monitor_file_is_left_alone(evaluator_for, tmp_path, kind, backend):
     def make_env():
         return Monitor(Countdown(), str(tmp_path / "train"))
 
@@ -137,10 +137,12 @@ def test_trainings_monitor_file_is_left_alone(evaluate, tmp_path, kind, backend)
     before = log.read_text()
     if kind == "SerialEnv":  # training may be over, too
         training.close()
-    result = evaluate(partial(batched, kind, make_env), linear(), num_trajectories=2, backend=backend)
+    evaluator = evaluator_for(partial(batched, kind, make_env), linear(), num_trajectories=2, backend=backend)
+    result = evaluator.evaluate()
     assert log.read_text() == before and "14.0" in before and "diverted-log" in codes(result.notes)
     assert log.with_name("train.monitor.csv.eval").exists()
     training.close()
+    evaluator.shutdown(PATIENCE)  # on a busy machine, spawned envs take longer to exit than the default allows
 
 
 def test_an_evaluation_waits_for_a_compilation_and_plays_again_what_one_overlapped(evaluator_for, monkeypatch):

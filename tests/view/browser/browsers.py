@@ -26,6 +26,7 @@ FIREFOX_PREFERENCES = {
     "network.dns.disabled": True,
     "network.trr.mode": 5,  # no DNS over HTTPS
     "services.settings.server": "data:,#remote-settings-dummy/v1",  # which Firefox knows to mean none
+    "ui.primaryPointerCapabilities": 6,  # a mouse, which a headless Firefox would say that it lacks
     # Whatever is left goes to a proxy that refuses it. Firefox reaches loopback without one.
     "network.proxy.type": 1,
     "network.proxy.http": "127.0.0.1",
