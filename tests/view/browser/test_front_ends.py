@@ -177,7 +177,7 @@ IN_A_THREAD = """
 """
 
 
-def test_voila_with_training_in_a_thread_whose_update_a_click_interrupts(notebook):
+def test_voila_with_training_in_a_thread_whose_update_a_click_interrupts(notebook, lab):
     book = notebook(SET_UP, IN_A_THREAD, front_end=Voila, color_scheme="dark")
     dashboard = book.dashboard(0)
     wait_for_points(dashboard, "returns", "mean", 1)
@@ -189,3 +189,6 @@ def test_voila_with_training_in_a_thread_whose_update_a_click_interrupts(noteboo
     assert trace(dashboard, "returns", "mean") == [3, 6]
     check_labels(book, are_light=True)
     screenshot(book.page, "voila-dark")
+
+    lab.stop_kernels()
+    check_no_longer_live(book)
