@@ -1,8 +1,5 @@
 """The checks of each result, under "How it was measured"."""
 
-from os.path import getmtime
-
-import pytest
 from playwright.sync_api import expect
 
 from tests.view.browser.dashboards import fact
@@ -44,16 +41,16 @@ def expect_verdicts(view):
     expect(fact(view, "Success")).to_contain_text("67%")
 
 
-@pytest.mark.parametrize("scheme", ["light", "dark"])
-def test_the_dashboard_and_the_report_list_each_verdict(notebook, lab, open_report, scheme):
-    book = notebook(CHECKED, viewport={"width": 1280 if scheme == "light" else 900, "height": 1800})
+def test_the_dashboard_and_the_report_list_each_verdict(notebook, open_report):
+    book = notebook(CHECKED, viewport={"width": 1280, "height": 1800})
     book.run(0)
     dashboard = book.dashboard(0)
     dashboard.get_by_role("tab", name="Episodes").click()
     dashboard.get_by_text("How it was measured").click()
-    book.use_theme(scheme)
-    expect_verdicts(dashboard)
-    screenshot(dashboard, f"checks-{scheme}")
-    report = open_report(max(lab.folder.rglob("checked.html"), key=getmtime), color_scheme=scheme).locator("body")
-    expect_verdicts(report)
-    screenshot(report, f"report-checks-{scheme}")
+    for scheme in ("light", "dark"):
+        book.use_theme(scheme)
+        expect_verdicts(dashboard)
+        screenshot(dashboard, f"checks-{scheme}")
+        report = open_report(book.folder / "checked.html", color_scheme=scheme).locator("body")
+        expect_verdicts(report)
+        screenshot(report, f"report-checks-{scheme}")

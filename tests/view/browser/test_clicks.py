@@ -195,7 +195,7 @@ def test_progress_cancel_failures_and_an_interrupt_during_a_busy_cell(notebook):
 
 
 LEARN = """
-    import os, torch
+    import os, time, torch
     from stable_baselines3.common.callbacks import ConvertCallback
     from rleval_nb import Evaluator
     from tests.sb3.helpers import normalised_ppo, pendulum
@@ -207,7 +207,8 @@ LEARN = """
 """
 UNTIL_STOP = """
     print("training", flush=True)
-    model.learn(10**9, callback=[evaluator.callback(), ConvertCallback(lambda *_: not os.path.exists("stop"))]);
+    goes_on = ConvertCallback(lambda *_: time.sleep(0.002) or not os.path.exists("stop"))  # leaves the browser a core
+    model.learn(10**9, callback=[evaluator.callback(), goes_on]);
 """
 
 
