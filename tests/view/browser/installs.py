@@ -37,7 +37,7 @@ def wheel(clone, prefix):
 
 
 def git_url(clone, prefix):
-    _with_pip(f"rleval-nb[video] @ git+{clone.as_uri()}", prefix)
+    _with_pip(f"rleval-nb[video] @ git+file://localhost{clone}", prefix)  # older pips need a host
 
 
 def environment_yml(clone, prefix):
