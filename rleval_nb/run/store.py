@@ -88,7 +88,7 @@ class Store:
     def _connect(self, patience: float) -> sqlite3.Connection:
         self.inside(files.ROLLBACK_JOURNAL)
         # Readers ask for write access too: they may have to roll back what a killed writer began.
-        connection = sqlite3.connect(f"{uri_of(self.inside(DATABASE))}?mode=rw", patience, uri=True)
+        connection = sqlite3.connect(f"{uri_of(self.inside(DATABASE))}?mode=rw", timeout=patience, uri=True)
         connection.execute("PRAGMA trusted_schema = OFF")
         return connection
 

@@ -141,7 +141,10 @@ POLICIES = {
 }
 
 
-@pytest.mark.parametrize("kind", POLICIES)
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no torch.jit.script")
+
+
+@pytest.mark.parametrize("kind", [pytest.param(k, marks=needs_torchscript) if k == "scripted" else k for k in POLICIES])
 def test_policies_agree_on_both_paths(evaluator_for, kind):
     make_env, make_policy, path = POLICIES[kind]
     policy, options = make_policy(), {"num_trajectories": 3, "max_steps": 25}
@@ -176,11 +179,13 @@ def test_sampling_in_bfloat16_draws_what_torchrl_draws(evaluate):
     assert evaluate(Countdown, policy, **options).returns.tolist() == whole.returns.tolist()
 
 
+@needs_torchscript
 def test_a_scripted_module_comes_with_a_warning_about_its_attributes(evaluate):
     (warning,) = evaluate(Countdown, wrapped(torch.jit.script(nn.Linear(3, 1))), num_trajectories=1).warnings
     assert "TorchScript" in warning and "buffers" in warning
 
 
+@needs_torchscript
 def test_a_bare_scripted_module_is_told_to_name_its_keys(evaluate):
     with pytest.raises(EvaluationError, match=r"TorchScript.*TensorDictModule"):
         evaluate(Countdown, torch.jit.script(nn.Linear(3, 1)))
