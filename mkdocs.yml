@@ -31,6 +31,7 @@ markdown_extensions:
 
 nav:
   - Home: README.md
+  - Install: install.md
   - Tutorial: tutorial.md
   - How-to guides:
       - Stable-Baselines3: how-to/stable-baselines3.md
