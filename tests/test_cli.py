@@ -21,7 +21,7 @@ def test_show_prints_a_row_for_each_run(tmp_path, capsys):
 def test_report_writes_one_file_for_several_runs(tmp_path):
     run_of([[1, 2]], name="other", folder=tmp_path / "other")
     assert main(["report", str(SAMPLE), str(tmp_path / "other"), "-o", str(tmp_path / "out.html")]) == 0
-    assert "No task has runs of all groups" in (tmp_path / "out.html").read_text()
+    assert "No task has runs of all groups" in (tmp_path / "out.html").read_text("utf-8")
 
 
 @pytest.mark.filterwarnings("default")
@@ -39,7 +39,7 @@ def test_a_folder_of_runs_is_shown_and_reported_as_a_study(tmp_path, capsys):
         assert main(["show", *arguments]) == 0 and text in (out := capsys.readouterr().out) and "\x1b" not in out
     assert main(["report", folder, "--short", "drop", "-o", str(tmp_path / "out.html")]) == 0
     assert "rleval: warning: 5 runs of 'high' are short" in capsys.readouterr().err
-    assert "5 short runs left out" in (tmp_path / "out.html").read_text()
+    assert "5 short runs left out" in (tmp_path / "out.html").read_text("utf-8")
     assert main(["show", folder, "--by", "lr"]) == 1 and "No run has the tag 'lr'" in capsys.readouterr().err
     with pytest.raises(SystemExit, match="2"):
         main(["show", folder, "--step", "soon"])
