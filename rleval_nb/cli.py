@@ -92,18 +92,35 @@ def _parser() -> argparse.ArgumentParser:
     show.set_defaults(command=_show)
     write = commands.add_parser("report", help="write one HTML report for stored runs")
     write.set_defaults(command=_report)
-    write.add_argument("-o", "--output", type=Path, default="report.html", metavar="FILE", help="default: report.html")
+    write.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        default="report.html",
+        metavar="FILE",
+        help="the file to write. Default: report.html",
+    )
     for command in (show, write):
         command.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="a run's folder, or a folder of runs")
         command.add_argument("--by", metavar="TAG", help="the tag that groups the runs. Default: their names")
-        command.add_argument("--step", type=_step, help="or 'final'. Default: the furthest that all groups reach")
-        command.add_argument("--short", choices=SHORT, help="for runs that end before the step. Default: refuse")
+        command.add_argument(
+            "--step", type=_step, help="the step to compare at, or 'final'. Default: the furthest that all groups reach"
+        )
+        command.add_argument(
+            "--short", choices=SHORT, help="what to do with runs that end before the step. Default: refuse"
+        )
     show.add_argument("--table", choices=formats.FORMATS, help="print only the table of groups by tasks")
 
     trial = commands.add_parser("demo", help="open a copy of the quickstart notebook in JupyterLab")
     trial.set_defaults(command=lambda given: (demo.train if given.headless else demo.open_in_lab)(given.out))
     trial.add_argument("--headless", action="store_true", help="train without a browser and write DIR/report.html")
-    trial.add_argument("--out", type=Path, default=Path("rleval-demo"), metavar="DIR", help="default: rleval-demo")
+    trial.add_argument(
+        "--out",
+        type=Path,
+        default=Path("rleval-demo"),
+        metavar="DIR",
+        help="the folder to work in. Default: rleval-demo",
+    )
     return parser
 
 

@@ -17,7 +17,18 @@ class Condition(threading.Condition):
         self._guard = threading.RLock()
         super().__init__(self._guard)
 
-    __enter__: Any = property(lambda self: self._guard.__enter__)
+    def _enter(self: Any) -> bool:
+        """Since Python 3.14, an interrupt can strike between a lock's own ``__enter__`` and the block."""
+        held = self._guard._recursion_count()
+        try:
+            self._guard.acquire()
+        except BaseException:
+            if self._guard._recursion_count() > held:
+                self._guard.release()
+            raise
+        return True
+
+    __enter__: Any = _enter if sys.version_info >= (3, 14) else property(lambda self: self._guard.__enter__)
     __exit__: Any = property(lambda self: self._guard.__exit__)
 
 

@@ -15,6 +15,7 @@ from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
+from rleval_nb.adapters.event_queue import EventQueue
 from rleval_nb.adapters.imports import once_imported
 from rleval_nb.adapters.patches import patched
 
@@ -22,7 +23,8 @@ _SIZE = (1280, 720)  # of the screen that is not there
 _NO_WINDOW = "The env's pygame window stays hidden during evaluations. Watch a replay, or use backend='process'."
 _IGNORED = {
     "display": ("init", "quit", "flip", "update", "set_caption", "set_icon", "iconify", "toggle_fullscreen"),
-    "event": ("pump", "clear", "post", "peek", "set_allowed", "set_blocked", "set_grab"),
+    "event": ("pump", "set_allowed", "set_blocked", "set_grab"),
+    "joystick": ("init", "quit"),
     "key": ("set_repeat",),
     "mouse": ("set_visible", "set_cursor", "set_pos"),
 }
@@ -30,6 +32,10 @@ _IGNORED = {
 
 def _giving(make: Callable[[], object]) -> Callable[..., object]:
     return lambda *_, **__: make()
+
+
+def _instead(function: Callable[..., object], _original: object, *args: object, **kwargs: object) -> object:
+    return function(*args, **kwargs)
 
 
 class _Methods:
@@ -60,6 +66,7 @@ def _converted(pygame: Any, layout: str, original: Callable[..., Any], surface: 
 
 def _init(pygame: Any, _original: object) -> tuple[int, int]:
     """All that an env might need, but for the display and its input."""
+    pygame.time.wait(0)  # which starts the clock behind get_ticks
     started, names = 0, ("font", "freetype", "mixer")
     for name in names:
         with suppress(ImportError, NotImplementedError, pygame.error):
@@ -69,10 +76,11 @@ def _init(pygame: Any, _original: object) -> tuple[int, int]:
 
 
 class Offscreen:
-    """The display of one worker's envs: a plain surface, without events, which nothing closes."""
+    """The display of one worker's envs: a plain surface, with no events but the envs' own, which nothing closes."""
 
     def __init__(self) -> None:
         self._window: Any = None
+        self._events: EventQueue | None = None
 
     def _stand_in(self, patch: Callable[..., None], pygame: Any) -> None:
         def allow_converting() -> None:
@@ -95,17 +103,24 @@ class Offscreen:
         answers: dict[tuple[object, str], Callable[[], object]] = {
             **{(getattr(pygame, part), name): lambda: None for part, names in _IGNORED.items() for name in names},
             (pygame, "quit"): lambda: None,
+            (pygame, "get_init"): lambda: True,
             (pygame.display, "get_init"): lambda: True,
             (pygame.display, "get_surface"): lambda: self._window,
             (pygame.display, "Info"): lambda: SimpleNamespace(current_w=_SIZE[0], current_h=_SIZE[1]),
-            (pygame.event, "get"): list,
-            (pygame.event, "poll"): lambda: pygame.event.Event(pygame.NOEVENT),
+            (pygame.display, "get_desktop_sizes"): lambda: [_SIZE],
+            (pygame.display, "get_window_size"): lambda: self._window.get_size(),
+            (pygame.joystick, "get_count"): int,
+            (pygame.key, "get_mods"): int,
+            (pygame.mouse, "get_rel"): lambda: (0, 0),
             (pygame.key, "get_pressed"): lambda: defaultdict(bool),
             (pygame.mouse, "get_pos"): lambda: (0, 0),
             (pygame.mouse, "get_pressed"): lambda: (False, False, False),
         }
         for (module, name), answer in answers.items():
             patch(module, name, _giving(answer))
+        self._events = self._events or EventQueue(pygame)
+        for (module, name), function in self._events.functions().items():
+            patch(module, name, partial(_instead, function))
 
     @contextmanager
     def drawing(self) -> Iterator[None]:

@@ -7,8 +7,11 @@ import sys
 import threading
 from pathlib import Path
 
+import numpy as np
+
 from rleval_nb.adapters.imports import once_imported
 from tests.conftest import need
+from tests.helpers import Countdown
 
 
 def test_envs_draw_without_a_display_and_leave_the_users_window_alone():
@@ -30,3 +33,28 @@ def test_an_import_by_another_thread_is_noticed_and_one_after_the_block_is_not(t
     importlib.import_module("too_late")
     del sys.modules["in_time"], sys.modules["too_late"]
     assert seen == ["in_time"]
+
+
+class Keys(Countdown):
+    """Earns 1 for each key that it posts to itself, and 10 for its timer's one event."""
+
+    def reset(self, **options):
+        import pygame
+
+        self.pygame = pygame
+        pygame.init(), pygame.display.set_mode((8, 8)), pygame.event.clear()
+        pygame.time.set_timer(pygame.USEREVENT, 1, loops=1)
+        pygame.time.wait(20)
+        assert pygame.get_init() and pygame.time.get_ticks() >= 20 and pygame.key.get_mods() == 0
+        return super().reset(**options)
+
+    def step(self, action):
+        pygame, (observation, _, *rest) = self.pygame, super().step(action)
+        pygame.event.post(pygame.event.Event(pygame.KEYDOWN, key=pygame.K_w))
+        keys = pygame.event.get(pygame.KEYDOWN)
+        return observation, len(keys) + 10.0 * (pygame.event.poll().type == pygame.USEREVENT), *rest
+
+
+def test_an_env_gets_the_events_that_it_posts_itself(evaluate):
+    need("pygame")
+    assert evaluate(Keys, act=lambda _: np.ones(1, np.float32), num_trajectories=2).returns.tolist() == [12, 13]
