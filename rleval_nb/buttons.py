@@ -176,4 +176,6 @@ class Buttons:
     def stopping(self) -> str | None:
         if not self._stopper.is_asked:
             return None
-        return "done" if self._journal.stop else "asked" if self._stopper.is_pressed else "possible"
+        if self._journal.stop or self._stopper.is_resting:
+            return "done"
+        return "asked" if self._stopper.is_pressed else "possible"

@@ -367,6 +367,9 @@ class Engine:
         finally:
             with self.journal.reporting("Closing the evaluation's envs"), warnings_as_notes():
                 worker.close()
+            is_another_stuck = bool(self._serving - {shift.thread, self._thread})
+            if not is_another_stuck and self.journal.withdraw(watchdog.LEFT_BEHIND):
+                self.publish_status()
 
 
 def _settle_if_alive(reference: "weakref.ref[Engine]", future: Future[Any]) -> None:

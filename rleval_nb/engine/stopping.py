@@ -60,7 +60,7 @@ class Stopper:
         self._lock = threading.RLock()
         self._rule = StopRule()  # the target and the patience that were given last
         self._posted: StopRule | None = None
-        self.is_pressed = self._has_paused = False
+        self.is_pressed = self.is_resting = self._has_paused = False
         self._cell: Cell = None
         self._stopped_in: Cell = None
         self.restart()
@@ -99,7 +99,7 @@ class Stopper:
 
     def rest(self) -> None:
         """Starts no more confirmations, until it is asked again."""
-        self._rule = StopRule()
+        self._rule, self.is_resting = StopRule(), True
 
     def press(self) -> None:
         self.is_pressed = True
@@ -176,7 +176,7 @@ class Stopper:
     def should_stop(self, target: float | None, patience: int | None, step: int, cell: Callable[[], Cell]) -> bool:
         """A stop stays on record until training has gone on, and its reason holds no longer."""
         with self._lock:
-            stop, rule = self._journal.stop, self._rule
+            stop, rule, self.is_resting = self._journal.stop, self._rule, False
             if stop is not None:  # looking the cell up costs more than all the rest
                 self._note_cell(cell())
             goes_on = stop is None or step != self._stopped_at

@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Set
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from rleval_nb.errors import message_of, traceback_of
 from rleval_nb.records import Evaluation, Event, Finding, Notice, Status, Stop, StoredEvent
@@ -88,6 +88,14 @@ class Journal:
             self._reported.append(Notice(finding, traceback))
         if is_new or not once:
             self.publish(Notice(finding, traceback))
+
+    def withdraw(self, finding: Finding) -> bool:
+        """Takes a report out of view, once its cause has gone. False if there was none."""
+        found = [each for each in self._reported.copy() if each.finding == finding]
+        for each in found:
+            with suppress(ValueError):  # newer ones have pushed it out
+                self._reported.remove(each)
+        return bool(found)
 
     @contextmanager
     def reporting(self, work: str) -> Iterator[None]:

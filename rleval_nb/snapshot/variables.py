@@ -104,7 +104,7 @@ class Variables:
                 continue
             is_watched = any(_holds(each._policy, new) for each in list(_watching) if each is not self)
             if is_click or not is_watched:
-                text = f"'{'.'.join(path)}' now holds another object than this evaluator watches, so scores are of "
-                cure = "Display the newer evaluator." if is_watched else "Create the evaluator again."
-                return Finding("stale-policy", f"{text}the earlier policy. {cure}")
+                text = "was given another object, while the evaluator watches and scores the earlier one."
+                cure = "display the newer evaluator" if is_watched else "create the evaluator again"
+                return Finding("stale-policy", f"'{'.'.join(path)}' {text} If you have not yet, {cure}.")
         return None

@@ -1,6 +1,6 @@
 """The three questions that a dashboard and a report begin with, answered in words."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
@@ -37,23 +37,30 @@ def _facts(tiles: Iterable[Tile | None]) -> list[Tile]:
 
 
 def _how_good(history: History, task: str | None) -> Answer:
-    question, whole = "How good is it?", history.curve.final
+    """Of the newest weights of training's. A resumed run's are off the curve until a step is given."""
+    question, newest, on_curve = "How good is it?", history.latest, history.curve.final
+    whole, other = (on_curve, newest) if newest is None or newest.aside else (newest, on_curve)
     if whole is None or (final := whole.on_task(task)) is None:
         text = "There is no result yet." if whole is None else f"This task has no result at {where(whole)}."
         return Answer(question, "–", text, "none", [])
     text = f"95%: {interval_text(final.interval)}." if final.interval else "No interval."
-    text += f" Mean return of {count_of(len(final.episodes), 'episode')} at {where(final)}."
-    latest = history.latest and history.latest.on_task(task)
+    text += f" Mean return of {count_of(len(final.episodes), 'episode')}"
+    text += f" at {where(final)}." if whole is on_curve else ", off the curve because no step was given."
     facts = [summary.best(history, task, "Best")]
-    facts += [summary.placed(history, "Latest", latest) if latest and latest is not final else None]
+    if other is not None and other is not whole and (part := other.on_task(task)) is not None:
+        facts.append(summary.placed(history, "Latest" if other is newest else "On the curve", part))
     facts += [summary.success(final) if final.measures_success else None, *summary.measures(final)]
     return Answer(question, number(final.mean), text, "none", _facts([*facts, summary.length(final)]))
 
 
 def _earlier(curve: list[Evaluation], task: str | None) -> Evaluation | None:
-    """The last result that lies well before the final one. Clicks can put several at one step."""
+    """The last result that lies well before the final one, in its attempt if that has any.
+
+    Clicks can put several at one step."""
     cut = curve[-1].step - _LOOKBACK * (curve[-1].step - curve[0].step)
     end = min(bisect_right(curve, cut, key=lambda each: each.step), len(curve) - 1)
+    attempt = bisect_left(curve, curve[-1].segment, key=lambda each: each.segment)  # where the last one begins
+    end = max(end, attempt + 1) if attempt < len(curve) - 1 else end
     return next(filter(None, (curve[index].on_task(task) for index in reversed(range(end)))), None)
 
 
@@ -80,6 +87,8 @@ def _trend(history: History, task: str | None) -> Answer:
         return Answer(question, "Cannot tell", f"{text}, but one episode gives no interval.", "none", facts)
     value, tone = _TRENDS[comparison.verdict]
     text += f" (95%: {interval_text(comparison.interval)})" + ", on the same seeds" * comparison.paired
+    if earlier.segment != final.segment:  # the grey results in between may have been far better
+        return Answer(question, "Restarted", f"Steps went back. {text}.", "none", facts)
     return Answer(question, value, f"{text}.", tone, facts)
 
 
@@ -104,7 +113,7 @@ def _warnings(history: History, notices: Sequence[Notice]) -> list[Finding]:
 
 def _trust(history: History, task: str | None, notices: Sequence[Notice]) -> Answer:
     question, final = "Can I trust that?", history.curve.final and history.curve.final.on_task(task)
-    unconfirmed = Tile("Confirmed", "not yet", ["the best score is likely to flatter"])
+    unconfirmed = Tile("Confirmed", "not yet", ["the best score is partly luck"])
     confirmed = summary.confirmed(history, task) or (unconfirmed if len(history.curve.results) > 1 else None)
     facts = _facts([_checks(final) if final else None, confirmed])
     if (failure := history.standing_failure) is not None:

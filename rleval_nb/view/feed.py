@@ -76,7 +76,8 @@ class Feed:
             "findings": summary.findings(history),
             "advice": summary.advice(history),
             "failures": len(history.failures),
-            "failure": failure and {"step": failure.step, "message": failure.message[:_MAX_HEADLINE]},
+            "failure": failure
+            and {"step": failure.step, "message": failure.message[:_MAX_HEADLINE], "isAside": failure.aside},
             "stop": summary.stop_text(history),
             "headline": final and final.task,
             "tasks": tasks,

@@ -1,6 +1,7 @@
 """A run as output that needs no script: for saved notebooks, nbconvert and GitHub."""
 
 import base64
+import math
 from collections.abc import Sequence
 from itertools import groupby
 
@@ -24,6 +25,15 @@ def thinned(evaluations: Sequence[Evaluation], limit: int) -> list[Evaluation]:
     return [each for each in evaluations if each in kept or each in (evaluations[0], evaluations[-1])]
 
 
+def _ticks(low: float, high: float) -> list[float]:
+    """A few round values."""
+    if not 0 < (rough := (high - low) / 6) < math.inf:
+        return [low]
+    unit = 10.0 ** math.floor(math.log10(rough))
+    size = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
+    return [size * count for count in range(math.ceil(low / size), math.floor(high / size) + 1)]
+
+
 def _curve(history: History) -> str:
     earlier = thinned([each for each in history.scored if history.curve.place(each) == "earlier"], _MAX_POINTS)
     segments = [list(group) for _, group in groupby(earlier, lambda each: each.segment)]
@@ -43,8 +53,8 @@ def _curve(history: History) -> str:
         box={"width": _WIDTH, "height": _HEIGHT, "left": _LEFT, "right": _WIDTH - _RIGHT},
         segments=[[(x(each.step), y(each.mean), *map(y, bounds[each])) for each in members] for members in segments],
         colours=[GREY] * (len(segments) - 1) + [BLUE],
-        x_ticks=[(x(step), f"{step:,}") for step in sorted({first + (last - first) * i // 4 for i in range(5)})],
-        y_ticks=[(y(value), words.number(value)) for value in sorted({low + (high - low) * i / 4 for i in range(5)})],
+        x_ticks=[(x(step), f"{step:,.0f}") for step in _ticks(first, last) if step == int(step)],
+        y_ticks=[(y(value), words.number(value)) for value in _ticks(low, high)],
         axis=summary.axis_name(history),
     )
 

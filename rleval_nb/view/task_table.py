@@ -20,6 +20,7 @@ class TaskRow(NamedTuple):
     cells: list[Cell]  # none, if it has no result
     bar: list[float] | None  # the interval's ends and the mean, as shares of the range of all tasks
     failure: str = "No result at this step"
+    warnings: int = 0
 
 
 class TaskTable(NamedTuple):
@@ -67,7 +68,7 @@ def task_table(history: History) -> TaskTable | None:
     for each in final.parts:
         bar = [round((value - low) / (high - low), 3) if high > low else 0.5 for value in (*ends[each.task], each.mean)]
         cells = [_cell(each, "reward"), _gap(each, final), *(_info_cell(each, key, final.parts) for key in keys)]
-        rows[str(each.task)] = TaskRow(str(each.task), cells, bar, "")
+        rows[str(each.task)] = TaskRow(str(each.task), cells, bar, "", len(each.warnings))
     headings = ["Task", "Return", "Gap to the headline", *("Success" if key == "success_rate" else key for key in keys)]
     return TaskTable(f"Tasks at {where(final)}, with 95% intervals", headings, list(rows.values()))
 

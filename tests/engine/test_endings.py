@@ -147,7 +147,9 @@ def test_a_hang_is_reported_with_its_place_and_cancelling_frees_the_thread_back_
     evaluator.cancel()
     with pytest.warns(RuntimeWarning, match="stuck-thread"):
         assert evaluator.evaluate(step=2).mean == 2
+    page.wait_for(lambda state: state["run"]["trust"][0][1] == "1 warning")
     gate.opened.set()
+    page.wait_for(lambda state: state["run"]["trust"][0][1] == "No warnings")  # the thread has come back
     evaluator.shutdown()
     assert steps(evaluator.run) == [2] and not evaluator.run.failures
 

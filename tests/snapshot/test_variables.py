@@ -62,7 +62,7 @@ def test_running_the_models_cell_again_is_a_warning(run_cell, model, watched, na
     run_cell(model)
     after = evaluator.evaluate()
     assert (before.warnings, codes(after.warnings)) == ([], ["stale-policy"])
-    assert after.warnings[0].startswith(f"'{name}' now holds another object") and after.mean == before.mean
+    assert after.warnings[0].startswith(f"'{name}' was given another object") and after.mean == before.mean
 
 
 @pytest.mark.parametrize(
@@ -95,4 +95,4 @@ def test_a_click_on_an_earlier_evaluator_of_a_sweep_is_a_warning(run_cell):
     earlier, _ = run_cell("for bias in (1, 2): policy = linear(bias=bias); watch(policy)")["made"]
     Page(earlier).send("evaluate")
     earlier.wait()
-    assert earlier.run.latest.mean == 2 and "Display the newer evaluator." in earlier.run.latest.warnings[0]
+    assert earlier.run.latest.mean == 2 and "display the newer evaluator." in earlier.run.latest.warnings[0]

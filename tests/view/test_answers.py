@@ -38,6 +38,19 @@ def test_the_trend_looks_back_a_quarter_of_the_run_and_past_results_of_the_same_
     assert (trend([[1, 2]]).value, trend([[1], [2]]).value) == ("–", "Cannot tell")
 
 
+def test_the_trend_passes_no_verdict_across_steps_that_went_back():
+    assert trend([[1, 1], [500, 500], [500, 500], [150, 150]], [0, 1000, 2000, 1000]).value == "Restarted"
+    resumed = trend([[1, 1], [9, 9], [9, 9], [5, 5], [4, 4]], [0, 1000, 2000, 1500, 1600])
+    assert resumed.value == "Getting worse" and "since step 1,500" in resumed.text
+
+
+def test_a_new_evaluator_of_a_stored_run_leads_with_its_own_first_score(evaluator_for, tmp_path):
+    evaluator_for(Countdown, linear(bias=9), num_trajectories=1, run_dir=tmp_path).evaluate(step=100)
+    (again := evaluator_for(Countdown, linear(), num_trajectories=1, run_dir=tmp_path)).evaluate()
+    level = answers(again._journal.history)[0]
+    assert level.value == "2.00" and "off the curve" in level.text and level.facts[1][:2] == ("On the curve", "18.0")
+
+
 class Breaking(Countdown):
     def __init__(self, limit):
         super().__init__()

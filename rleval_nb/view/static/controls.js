@@ -29,3 +29,18 @@ export function actOnce(root) {
   root.addEventListener("click", (event) => event.detail > 1 && swallow(event), true);
   root.addEventListener("keydown", (event) => event.repeat && event.key === "Enter" && swallow(event), true);
 }
+
+// Drawing while a pointer is down would break off a drag, or replace a button and lose its click.
+// Returns a function that says whether one is down on something that matches `selector`.
+export function watchPresses(root, selector, onRelease) {
+  let press = null;
+  function onPress({ target }) {
+    if (!target.closest(selector)) return;
+    const { signal } = (press ??= new AbortController());
+    const release = () => (press?.abort(), (press = null), onRelease());
+    for (const type of ["pointerup", "pointercancel", "contextmenu"]) addEventListener(type, release, { signal, capture: true });
+    addEventListener("blur", release, { signal });
+  }
+  root.addEventListener("pointerdown", onPress, true);
+  return () => press != null;
+}

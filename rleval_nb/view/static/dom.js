@@ -45,7 +45,7 @@ export function formatScore(value) {
   const size = Math.abs(value);
   if (value == null || (value && size < 1e-3)) return formatNumber(value);
   const decimals = size >= 1e4 ? 0 : size >= 10 ? 1 : size >= 1 || !value ? 2 : 3;
-  return value.toLocaleString("en-US", { minimumFractionDigits: decimals, maximumFractionDigits: decimals });
+  return value.toLocaleString("en-US", { minimumFractionDigits: decimals, maximumFractionDigits: decimals, roundingMode: "halfEven" });
 }
 
 // Long names tend to differ at their ends.
@@ -53,12 +53,20 @@ export function shorten(text, length) {
   return text.length <= length ? text : `${text.slice(0, Math.floor(length / 4))}…${text.slice(Math.floor(length / 4) + 1 - length)}`;
 }
 
-// The same, as far as the room demands.
-export function clipped(text, kept) {
-  const letters = [...text];
-  const cut = letters.length > kept + 4 ? letters.length - kept : 0; // a shorter head is narrower than its ellipsis
-  const [head, tail] = [letters.slice(0, cut).join(""), letters.slice(cut).join("")];
-  return h("span", { class: "rl-clipped", title: text }, head && h("span", {}, head), h("span", {}, tail));
+// Cuts `before` and `after` as far as the room demands, and `kept` only then.
+export function clipped(before, kept = "", after = "") {
+  const parts = [before, kept, after].map((text, index) => text && h("span", { class: index === 1 && "rl-kept" }, text));
+  return h("span", { class: "rl-clipped", title: before + kept + after }, parts);
+}
+
+// Three parts of a name, of which the second has the words that tell it from the others.
+export function distinguish(name, names) {
+  const wordsOf = (text) => text.split(/(?<=[\s/_,-])/);
+  const [own, all] = [wordsOf(name), names.map(wordsOf)];
+  const shared = (at) => own.findIndex((_, count) => all.some((words) => words.at(at(count)) !== own.at(at(count))));
+  const start = Math.max(0, shared((count) => count) - 1); // with the word before, as in "gravity 9"
+  const end = Math.max(start + 1, own.length - Math.max(0, shared((count) => -1 - count)));
+  return [own.slice(0, start), own.slice(start, end), own.slice(end)].map((words) => words.join(""));
 }
 
 export function gunzip(bytes) {

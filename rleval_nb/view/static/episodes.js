@@ -14,7 +14,10 @@ function chooser(store, row, commands) {
     h("button", { "aria-label": label, "data-key": label, "data-steps": text !== label, "aria-disabled": String(!target), onclick: () => target && store.choose({ selected: target.id, episode: null }) }, text);
   const [mean, low, high] = row.return.map(formatScore);
   const isBaseline = store.run.baseline === row.id;
-  const pin = () => commands.send("baseline", { result: isBaseline ? null : row.id });
+  function pin() {
+    commands.send("baseline", { result: isBaseline ? null : row.id });
+    store.choose({ selected: row.id });
+  }
   return [
     go("Previous evaluation", store.rows[position - 1], "‹"),
     go("Next evaluation", store.rows[position + 1], "›"),
@@ -43,6 +46,7 @@ function episodeTable(store, row, play, canPlay) {
   const episodes = episodesOf(row).sort((a, b) => direction * ((a[column] > b[column]) - (a[column] < b[column])));
   const kind = (name) => TEXT_COLUMNS.includes(name) && "rl-text";
   const columns = { ...COLUMNS, ...Object.fromEntries(Object.keys(row.figures ?? {}).map((name) => [`figure ${name}`, name])) };
+  if (!row.successes) delete columns.success;
   const isExact = (name) => name !== "return" && name in COLUMNS;
   const headings = Object.entries(columns).map(([name, label], index) =>
     h(

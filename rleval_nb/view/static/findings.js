@@ -102,5 +102,6 @@ export function findingsView(store) {
     setText(missed, status.missed.length ? `Not evaluated: ${status.missed.join(", ")}.` : "");
   }
 
-  return { element: h("div", { class: "rl-findings" }, calm, list.element, notes.element, failures.element, warnings.element, checked, costs), update };
+  const unfoldFirst = () => list.element.querySelectorAll(":scope > :first-child details").forEach((each) => (each.open = true));
+  return { element: h("div", { class: "rl-findings" }, calm, list.element, notes.element, failures.element, warnings.element, checked, costs), update, unfoldFirst };
 }

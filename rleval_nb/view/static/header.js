@@ -31,10 +31,10 @@ function commandButton(store, commands, { command, label, hint, isEnabled = () =
 }
 
 // `showTab` also moves the focus there.
-export function headerView(store, commands, showTab) {
+export function headerView(store, commands, showTab, showDetails) {
   const [name, tags, task] = [h("h2"), h("div", { class: "rl-tags" }), taskSwitch(store)];
   const buttons = BUTTONS.map((each) => commandButton(store, commands, each));
-  const status = statusView(() => showTab("findings"));
+  const status = statusView(showDetails);
   const answers = answersView([["Episodes", "episodes"], ["Compare", "compare"], ["Findings", "findings"]].map(([label, tab]) => [`${label} ›`, () => showTab(tab)]));
   const actions = h("span", { class: "rl-actions" }, buttons.map((button) => button.element));
 

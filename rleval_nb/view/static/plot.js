@@ -1,5 +1,6 @@
 // One figure on the page. It draws only while it can be seen, and keeps its zoom.
 import { bindTraces } from "./bind.js";
+import { watchPresses } from "./controls.js";
 import { clipped, h, refill } from "./dom.js";
 
 const PLOT_CONFIG = {
@@ -66,35 +67,26 @@ export class Plot {
   constructor(Plotly, { name, size = "", zoom = {}, onClick }) {
     Object.assign(this, { Plotly, zoom, onClick });
     this.caption = h("figcaption");
-    this.area = h("div", { class: "rl-plot" });
+    this.area = h("div", { class: "rl-plot", tabindex: -1 });
     this.element = h("figure", { class: `rl-figure ${size}`, "data-figure": name }, this.caption, this.area);
-    // Drawing would break off a drag.
-    this.area.addEventListener("pointerdown", () => this.holdStill(), true);
+    this.isPressed = watchPresses(this.area, "*", () => requestAnimationFrame(() => this.draw()));
+    // plotly keeps a click from moving the focus, so keys would still go to the cell that had it.
+    this.area.addEventListener("pointerdown", () => this.area.focus({ preventScroll: true }), true);
     this.observer = new ResizeObserver(() => requestAnimationFrame(() => this.draw()));
     this.observer.observe(this.area);
-  }
-
-  holdStill() {
-    const held = (this.held = new AbortController());
-    const release = () => {
-      held.abort();
-      this.held = null;
-      requestAnimationFrame(() => this.draw());
-    };
-    for (const type of ["pointerup", "pointercancel", "blur"]) addEventListener(type, release, { signal: held.signal });
   }
 
   // `version` says whether anything that the figure shows has changed.
   show(figure, store, context, version) {
     Object.assign(this, { figure, store, context, version });
     const { latest } = context;
-    refill(this.caption, [figure.title, latest], () => (latest == null ? clipped(figure.title, 0) : [clipped(figure.title, 14), h("span", { class: "rl-muted" }, latest)]));
+    refill(this.caption, [figure.title, latest], () => (latest == null ? clipped(figure.title) : [clipped(...figure.title.split(/(?<=\/)(?=[^/]*$)/)), h("span", { class: "rl-muted" }, latest)]));
     queueMicrotask(() => this.draw()); // once the whole view is laid out, and the widths are final
   }
 
   draw() {
     const { area, figure } = this;
-    if (!figure || !area.clientWidth || this.held) return;
+    if (!figure || !area.clientWidth || this.isPressed()) return;
     const key = JSON.stringify([this.version, area.clientWidth, area.clientHeight, coloursOf(area), this.zoom]);
     if (key === this.drawn) return;
     const isFirst = !this.drawn;

@@ -55,7 +55,7 @@ function mountRun(parent, store) {
     plots.redraw();
   };
   store.listeners.add(update);
-  const replay = [...store.replays.values()].findLast((each) => each.task == null);
+  const replay = [...store.replays.values()].sort((a, b) => a.result - b.result).findLast((each) => each.task == null);
   store.choose(replay ? { selected: replay.result, episode: replay.episode } : {});
   return plots;
 }

@@ -27,7 +27,9 @@ function noticeWith(store, code) {
 // What the user has just asked for.
 function answerTo({ status, run }, commands) {
   const waits = commands.isUnanswered() || status.clickWaits;
-  const why = "Your click is waiting for the cell to reach a safe point, such as tick(), or to end.";
+  const why = status.clickWaits
+    ? "Your click is waiting for the cell to reach a safe point, such as tick(), or to end."
+    : "The kernel has not answered yet. Your click may be waiting for the cell.";
   if (commands.isOnItsWay("cancel")) return { state: "Cancelling", tone: "busy", text: waits ? why : "Asking the kernel to drop what is running or waiting." };
   if (commands.lastError) return { state: "Refused", tone: "warning", text: commands.lastError.message };
   if (waits) return { state: "Waiting", tone: "busy", text: why };
@@ -43,18 +45,19 @@ function trouble(store) {
   if (stale) return { state: "Earlier policy", tone: "warning", text: stale, hasDetails: true };
   if (!failure) return null;
   const cause = failure.message.length > MAX_CAUSE ? `${failure.message.slice(0, MAX_CAUSE)}…` : failure.message.replace(/\.?$/, ".");
-  const text = `Failed at step ${formatNumber(failure.step)}: ${cause}${store.canEvaluate ? " Mend the cause, and press “Evaluate now”." : ""}`;
+  const text = `Failed at step ${formatNumber(failure.step)}${failure.isAside ? ", off the curve" : ""}: ${cause}${store.canEvaluate ? " Mend the cause, and evaluate again." : ""}`;
   return { state: "Failed", tone: "failure", text, hasDetails: true };
 }
 
 function routine({ status, run }) {
   const next = run.isConfirmed || !status.canEvaluate ? "“Export report” saves it all in one file." : "“Confirm best” scores the best snapshot on fresh seeds, and “Export report” saves it all.";
-  if (status.progress) return { tone: "busy", text: run.advice ?? "It runs in the background, so you can keep working. “Cancel” drops it." };
+  const missed = status.missed.length ? ` Not evaluated: ${status.missed.join(", ")}.` : "";
+  if (status.progress) return { tone: "busy", text: (run.advice ?? "It runs in the background, so you can keep working. “Cancel” drops it.") + missed };
   if (run.stop) return { state: "Training stopped", tone: "good", text: `${run.stop} ${next}` };
   if (status.state === "following") return { state: "Stored run", tone: "none", text: "New results appear as they are written. Evaluating needs an Evaluator with this run_dir." };
   if (!status.canEvaluate) return { state: "View only", tone: "none", text: `Display its evaluator to evaluate. ${next}` };
   if (run.best == null) return { state: "Idle", tone: "none", text: "Press “Evaluate now” for a first score, or start training." };
-  return { state: "Idle", tone: "none", text: run.advice ?? next };
+  return { state: "Idle", tone: "none", text: next + missed };
 }
 
 export function runStatus(store, commands) {

@@ -104,7 +104,6 @@ function mountStudy(parent, model, Plotly, kernel) {
   const unmount = mountFrame(parent, root, () => Object.values(figures).forEach((figure) => figure.redraw()));
 
   function update() {
-    root.dataset.link = kernel.link;
     setText(title, (title.title = content.title));
     status.update(studyStatus(kernel.link, ui.error || model.get("_trouble"), content));
     answers.update(content.answers);
@@ -113,6 +112,7 @@ function mountStudy(parent, model, Plotly, kernel) {
     for (const [tab, element] of panels) element.hidden = tab !== ui.tab;
     for (const [name, part] of Object.entries(parts)) part.update(content.html[name]);
     for (const [place, figure] of Object.entries(figures)) figure.update(content.figures[place]);
+    for (const link of root.querySelectorAll("[data-open]")) link.disabled = kernel.link !== "live";
     tabs.update();
     filter.apply();
     opened.update(ui.run).catch(console.warn);

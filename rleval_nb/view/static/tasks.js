@@ -1,9 +1,15 @@
 // The tasks side by side, and the switch that shows one of them in every view.
-import { arrange, clipped, h, refill, setText, shorten } from "./dom.js";
+import { arrange, clipped, distinguish, h, refill, setText, shorten } from "./dom.js";
 
 function showTask(store, task) {
   for (const zoom of Object.values(store.ui.zoom)) delete zoom.yaxis; // another task has other values
   store.choose({ task, episode: null });
+}
+
+function brief(name, names) {
+  if (name.length <= 24) return name;
+  const [before, kept, after] = distinguish(name, names.filter(Boolean));
+  return `${before && "…"}${shorten(kept.trim(), 40)}${after && "…"}`;
 }
 
 export function taskSwitch(store) {
@@ -13,7 +19,7 @@ export function taskSwitch(store) {
   function update() {
     const names = [store.run.headline, ...store.run.tasks];
     element.hidden = names.length < 2;
-    refill(select, names, () => names.map((name, index) => h("option", { value: name ?? "" }, shorten(name ?? "the env", 24), !index && " (headline)")));
+    refill(select, names, () => names.map((name, index) => h("option", { value: name ?? "" }, brief(name ?? "the env", names), !index && " (headline)")));
     select.value = select.title = store.taskName ?? "";
   }
 
@@ -34,12 +40,14 @@ function swatch(store, task) {
 
 function table(store, [, headings, rows]) {
   const known = [store.run.headline, ...store.run.tasks];
-  const line = ([name, cells, range, failure], index) => {
+  const line = ([name, cells, range, failure, warnings], index) => {
+    const text = clipped(...distinguish(name, rows.map(([each]) => each)));
+    const badge = warnings > 0 && h("span", { class: "rl-badge", role: "img", title: `Warnings: ${warnings}` }, "!");
     const isChosen = name === store.taskName;
-    const label = known.includes(name) ? h("button", { class: "rl-link", "data-key": `task${index}`, "aria-pressed": String(isChosen) }, clipped(name, 11)) : clipped(name, 11);
+    const label = known.includes(name) ? h("button", { class: "rl-link", "data-key": `task${index}`, "aria-pressed": String(isChosen) }, text) : text;
     const figures = cells.map(([value, detail]) => h("td", {}, h("b", {}, value), h("small", {}, detail)));
     const rest = range ? [h("td", {}, bar(range)), ...figures] : h("td", { colspan: headings.length, class: "rl-text rl-failed", title: failure }, failure);
-    return h("tr", { class: isChosen && "rl-chosen", onclick: () => known.includes(name) && showTask(store, name) }, h("td", { class: "rl-text" }, h("span", { class: "rl-name" }, swatch(store, name), label)), rest);
+    return h("tr", { class: isChosen && "rl-chosen", onclick: () => known.includes(name) && showTask(store, name) }, h("td", { class: "rl-text" }, h("span", { class: "rl-name" }, swatch(store, name), label, badge)), rest);
   };
   const [first, ...others] = headings;
   const head = h("tr", {}, h("th", { class: "rl-text", colspan: 2 }, first), others.map((text) => h("th", {}, text)));

@@ -36,7 +36,7 @@ def _lead(analysis: Analysis, has_leader: bool) -> Answer:
     if not (open_rivals := [group for group in groups if group != leader and group not in beaten]):
         return Answer(question, "Yes", "Its lead over each other group is beyond chance at the 5% level.", "good", [])
     text = f"There is no verdict in its favour against {listed(open_rivals)}. The comparisons say why."
-    return Answer(question, f"Than {len(beaten)} of {len(groups) - 1}" if beaten else "Not shown", text, "none", [])
+    return Answer(question, f"Than {len(beaten)} of {len(groups) - 1}" if beaten else "Inconclusive", text, "none", [])
 
 
 def _trust(analysis: Analysis, findings: Sequence[Finding]) -> Answer:

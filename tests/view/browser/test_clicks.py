@@ -183,7 +183,7 @@ def test_progress_cancel_failures_and_an_interrupt_during_a_busy_cell(notebook):
     book.touch("fail"), book.touch("go")
     button(dashboard, "Evaluate now").click()
     expect(status(dashboard)).to_contain_text("ValueError: <i>broken</i> env")
-    button(dashboard, "Details").click(), dashboard.get_by_text("Traceback", exact=True).click()
+    button(dashboard, "Details").click()
     expect(dashboard.locator("pre:visible")).to_contain_text("in step")
     screenshot(dashboard, "failure")
     assert book.printed(1) == "training"

@@ -82,6 +82,7 @@ def test_nothing_jumps_from_state_to_state_and_axe_finds_nothing(notebook, width
     book.run(1)
     wait_for_points(dashboard, "returns", "mean", 2)
     look("idle", "“Confirm best”")
+    expect(dashboard.locator(".rl-switch option").nth(11)).to_have_text("…level-12-…")
     curve = plot(dashboard, "returns").bounding_box()
     assert curve["y"] + curve["height"] - dashboard.bounding_box()["y"] < 768  # a small laptop's screen
     book.touch("fail 7"), book.run(1)
@@ -142,6 +143,13 @@ def test_the_keyboard_alone_will_do_and_an_update_keeps_focus_selection_and_lege
     expect(answer(dashboard, GOOD)).to_have_text("40.0")
     expect(button(dashboard, "Replay episode 1")).to_be_focused()
     expect(dashboard.locator(".rl-chooser h3")).to_contain_text("#2 ")
+
+    button(dashboard, "Latest").click(), button(dashboard, "Pin as baseline").hover(), book.page.mouse.down()
+    evaluate(6)  # while the button is down
+    expect(book.cell(0).locator(".rl-saved")).to_contain_text("5 evaluations")
+    book.page.mouse.up()
+    expect(button(dashboard, "Unpin baseline")).to_be_visible()
+    expect(dashboard.locator(".rl-chooser h3")).to_contain_text("#4 ")
 
 
 @pytest.mark.filterwarnings(r"ignore:(?s).* \[[a-z-]+\]$:UserWarning")

@@ -115,7 +115,7 @@ def test_a_replaced_model_a_failure_and_a_cancel_are_in_the_header(notebook):
     expect(answer(dashboard, TRUST)).to_have_text("No warnings")
 
     book.run(3)
-    expect(status(dashboard)).to_contain_text("'policy' now holds another object")
+    expect(status(dashboard)).to_contain_text("'policy' was given another object")
     evaluate.click()
     wait_for_points(dashboard, "returns", "mean", 2)
     expect(answer(dashboard, GOOD)).to_have_text("2.50")
@@ -175,7 +175,9 @@ def test_a_double_click_is_one_action_and_shortcuts_reach_jupyterlab(notebook):
     expect(book.cell(2)).to_have_class(active)
     for place in (dashboard.get_by_role("tab", name="Overview"), plot(dashboard, "returns"), answer(dashboard, GOOD)):
         before = cells.count()
+        book.cell(0).locator(".cm-content").click()  # keys would be typed there
         place.click()
+        expect(book.cell(1)).to_have_class(active)
         keyboard.press("b")
         expect(cells).to_have_count(before + 1)
     tab(dashboard, "Compare")
