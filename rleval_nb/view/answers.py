@@ -49,6 +49,8 @@ def _how_good(history: History, task: str | None) -> Answer:
     facts = [summary.best(history, task, "Best")]
     if other is not None and other is not whole and (part := other.on_task(task)) is not None:
         facts.append(summary.placed(history, "Latest" if other is newest else "On the curve", part))
+    # A card may clip their ends, and where a result is from matters most.
+    facts = [each._replace(details=each.details[::-1]) for each in _facts(facts)]
     facts += [summary.success(final) if final.measures_success else None, *summary.measures(final)]
     return Answer(question, number(final.mean), text, "none", _facts([*facts, summary.length(final)]))
 
@@ -56,7 +58,8 @@ def _how_good(history: History, task: str | None) -> Answer:
 def _earlier(curve: list[Evaluation], task: str | None) -> Evaluation | None:
     """The last result that lies well before the final one, in its attempt if that has any.
 
-    Clicks can put several at one step."""
+    Clicks can put several at one step.
+    """
     cut = curve[-1].step - _LOOKBACK * (curve[-1].step - curve[0].step)
     end = min(bisect_right(curve, cut, key=lambda each: each.step), len(curve) - 1)
     attempt = bisect_left(curve, curve[-1].segment, key=lambda each: each.segment)  # where the last one begins

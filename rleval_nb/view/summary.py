@@ -142,7 +142,7 @@ def training_return(history: History, task: str | None) -> Tile | None:
 def placed(history: History, label: str, evaluation: Evaluation, key: str = "reward") -> Tile:
     """A result that need not be on the curve."""
     tile = _chosen(label, evaluation, key, where(evaluation))
-    return tile._replace(details=[*filter(None, [remark(history, evaluation)]), *tile.details])
+    return tile._replace(details=[*tile.details, *filter(None, [remark(history, evaluation)])])
 
 
 def best(history: History, task: str | None, label: str) -> Tile | None:
