@@ -66,7 +66,8 @@ export function distinguish(name, names) {
   const shared = (at) => own.findIndex((_, count) => all.some((words) => words.at(at(count)) !== own.at(at(count))));
   const start = Math.max(0, shared((count) => count) - 1); // with the word before, as in "gravity 9"
   const end = Math.max(start + 1, own.length - Math.max(0, shared((count) => -1 - count)));
-  return [own.slice(0, start), own.slice(start, end), own.slice(end)].map((words) => words.join(""));
+  const [before, kept, after] = [own.slice(0, start), own.slice(start, end), own.slice(end)].map((words) => words.join(""));
+  return after.length > 4 ? [before, kept, after] : [before, kept + after, ""]; // an ellipsis would save nothing
 }
 
 export function gunzip(bytes) {

@@ -82,7 +82,7 @@ def test_nothing_jumps_from_state_to_state_and_axe_finds_nothing(notebook, width
     book.run(1)
     wait_for_points(dashboard, "returns", "mean", 2)
     look("idle", "“Confirm best”")
-    expect(dashboard.locator(".rl-switch option").nth(11)).to_have_text("…level-12-…")
+    expect(dashboard.locator(".rl-switch option").nth(11)).to_have_text("…level-12-v5")
     curve = plot(dashboard, "returns").bounding_box()
     assert curve["y"] + curve["height"] - dashboard.bounding_box()["y"] < 768  # a small laptop's screen
     book.touch("fail 7"), book.run(1)
