@@ -102,18 +102,22 @@ def check_no_longer_live(book):
     expect(button(book.dashboard(0), re.compile("Evaluate now|Export report"))).to_have_count(0)
 
 
-def test_notebook_7(notebook, open_report):
-    book = notebook(SET_UP, "train()", STUDY, front_end=Notebook7)
-    book.run(0), book.start(1)
-    watch_click_and_replay(book, "notebook7")
-    assert trace(open_report(export(book)), "returns", "mean") == MEANS
+def end_with_a_study_in_the_dark(book, name):
     end_training(book)
     book.run(2)
     check_study(book)
     check_summaries_are_hidden(book)
     book.use_theme("dark")
     check_labels(book, are_light=True)
-    screenshot(book.page, "notebook7-dark")
+    screenshot(book.page, f"{name}-dark")
+
+
+def test_notebook_7(notebook, open_report):
+    book = notebook(SET_UP, "train()", STUDY, front_end=Notebook7)
+    book.run(0), book.start(1)
+    watch_click_and_replay(book, "notebook7")
+    assert trace(open_report(export(book)), "returns", "mean") == MEANS
+    end_with_a_study_in_the_dark(book, "notebook7")
 
     book.page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
     check_no_longer_live(book)
@@ -131,13 +135,7 @@ def test_firefox(notebook, open_report, tmp_path):
     # Firefox gives a link's download no id, so Playwright has no event for it.
     button(book.dashboard(0), "Export report").click()
     (path,) = book.wait_until(lambda: [each for each in tmp_path.glob("downloads/*.html") if each.stat().st_size])
-    end_training(book)
-    book.run(2)
-    check_study(book)
-    check_summaries_are_hidden(book)
-    book.use_theme("dark")
-    check_labels(book, are_light=True)
-    screenshot(book.page, "firefox-dark")
+    end_with_a_study_in_the_dark(book, "firefox")
 
     report = open_report(path)
     assert trace(report, "returns", "mean") == MEANS
