@@ -19,8 +19,9 @@ _IMPORT = "import time; start = time.perf_counter(); import rleval_nb; print(tim
 
 
 def _drawing_seconds(path: Path) -> float:
+    executable = shutil.which("chromium") or shutil.which("chromium-headless-shell")
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        browser = playwright.chromium.launch(executable_path=executable)
         page = browser.new_context(offline=True).new_page()
         drawn = "() => document.querySelectorAll('.js-plotly-plot').length >= 8"
         elapsed = seconds(lambda: (page.goto(path.as_uri()), page.wait_for_function(drawn)))
