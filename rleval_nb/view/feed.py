@@ -29,6 +29,10 @@ def _failure_entry(failure: Failure) -> Row:
     return {"step": failure.step, "message": failure.message[:2_000], "traceback": failure.traceback[-_MAX_TRACEBACK:]}
 
 
+def _failure_headline(failure: Failure) -> Row:
+    return {"step": failure.step, "message": failure.message[:_MAX_HEADLINE], "isAside": failure.aside}
+
+
 def replay_entry(recording: Recording) -> Row:
     return {
         "result": recording.result_id,
@@ -76,8 +80,7 @@ class Feed:
             "findings": summary.findings(history),
             "advice": summary.advice(history),
             "failures": len(history.failures),
-            "failure": failure
-            and {"step": failure.step, "message": failure.message[:_MAX_HEADLINE], "isAside": failure.aside},
+            "failure": failure and _failure_headline(failure),
             "stop": summary.stop_text(history),
             "headline": final and final.task,
             "tasks": tasks,

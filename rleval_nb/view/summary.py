@@ -169,12 +169,8 @@ def length(evaluation: Evaluation) -> Tile:
 
 def tiles(history: History, latest_label: str = "Latest") -> list[Tile]:
     """All of the headline's figures, for where there is no dashboard."""
-    latest, final, baseline, trained = (
-        history.latest,
-        history.curve.final,
-        history.baseline,
-        training_return(history, None),
-    )
+    latest, final, baseline = history.latest, history.curve.final, history.baseline
+    trained = training_return(history, None)
     if latest is None or final is None:
         return list(filter(None, [trained]))
     is_live = latest_label == "Latest"
